@@ -1,0 +1,1 @@
+"""The Ray session, Ray Train workers, Ray Data reading, and resource checks."""

@@ -1,0 +1,91 @@
+"""Imports torch and Ray's libraries once, and forks the embedded Ray's worker processes from there.
+
+A run needs about ten of them, and their imports would otherwise be most of its start.
+"""
+
+import gc
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+import psutil
+
+from lockstep.cluster import processes
+
+# Importing these starts no CUDA context and no thread pool that a fork would break.
+_PRELOAD = ("ray.train", "torch", "torch._dynamo", "lockstep.cluster.worker", "lockstep.datasets.parquet")
+
+
+@contextmanager
+def running() -> Iterator[str]:
+    """Run a server, and give its address. It can be called at once, and answers when it has imported."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as private, socket.socket(socket.AF_UNIX) as listener:
+        address = os.path.join(private, "socket")
+        listener.bind(address)
+        listener.listen(128)
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            process_group=0,
+        )
+        listener.close()
+        with server:
+            try:
+                yield address
+            finally:
+                processes.end([psutil.Process(server.pid)])
+
+
+def _serve(listener: socket.socket) -> dict | None:
+    """Returns in each child with its request, and in the server with None once its owner has gone."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+        client = listener.accept()[0]
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            listener.close()
+            outputs = socket.recv_fds(client, 1, 2)[1]
+            for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
+                os.dup2(source, target)
+                os.close(source)
+            with client.makefile("rb") as lines:
+                request: dict = json.loads(lines.readline())
+            client.detach()  # Left open, so that the client waits for as long as this process lives.
+            return request
+        client.close()
+    return None
+
+
+def _main() -> None:
+    from lockstep.cluster import ray_internals
+
+    gc.disable()
+    for name in _PRELOAD:
+        import_module(name)
+    gc.freeze()  # The collector would otherwise touch, and so copy, every shared page in every child.
+    gc.enable()
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    address = listener.getsockname()
+    request = _serve(listener)
+    if request is None:  # The owner was killed, and could not clean up.
+        os.remove(address)
+        os.rmdir(os.path.dirname(address))
+        os._exit(0)
+    os.environ.clear()
+    os.environ.update(request["environ"])
+    ray_internals.become_worker(request["argv"])
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,111 @@
+"""The actor through which the driver and its workers talk, and what they say besides the loop's events.
+
+Ray Train's own channel, `ray.train.report`, is a barrier and is read only at the controller's polls.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+
+class Mailbox:
+    """A queue to the driver, and a list of orders that every worker reads in full."""
+
+    def __init__(self) -> None:
+        self._letters: list[Any] = []
+        self._orders: list[Any] = []
+        self._new_letter = asyncio.Event()
+        self._new_order = asyncio.Condition()
+
+    async def post(self, letters: list[Any]) -> None:
+        self._letters += letters
+        self._new_letter.set()
+
+    async def collect(self, seconds: float) -> list[Any]:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._new_letter.wait(), seconds)
+        self._new_letter.clear()
+        letters, self._letters = self._letters, []
+        return letters
+
+    async def order(self, order: Any) -> None:
+        async with self._new_order:
+            self._orders.append(order)
+            self._new_order.notify_all()
+
+    async def orders_after(self, count: int) -> list[Any]:
+        async with self._new_order:
+            await self._new_order.wait_for(lambda: len(self._orders) > count)
+            return self._orders[count:]
+
+
+# Orders.
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Join the process group, and run a job."""
+
+    job: Any
+    """A reference to the `Job`."""
+    store: tuple[str, int]
+    one_host: bool
+
+
+STOP, SAVED, ROLL_CALL, QUIT = "stop", "saved", "roll call", "quit"
+
+
+# Letters.
+
+
+@dataclass(frozen=True)
+class Hello:
+    rank: int
+    node: str
+    actor: Any
+    store: tuple[str, int] | None
+    """Where rank 0 awaits the others."""
+
+
+@dataclass(frozen=True)
+class Files:
+    """The `Contents` of a checkpoint that a worker has encoded."""
+
+    encoded: dict[str, bytes]
+
+    def files(self) -> dict[str, bytes]:
+        return self.encoded
+
+
+@dataclass(frozen=True)
+class Printed:
+    rank: int
+    line: str
+
+
+@dataclass(frozen=True)
+class Present:
+    """The answer to a roll call."""
+
+    rank: int
+    passes: int
+    meetings: int
+    stack: str
+
+
+@dataclass(frozen=True)
+class Done:
+    ending: str | None
+
+
+@dataclass(frozen=True)
+class Raised:
+    rank: int
+    pickled: bytes | None
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Died:
+    causes: dict[int, str]

@@ -1,0 +1,87 @@
+"""Where a run's workers go. Decided without importing Ray, so that a run in the caller's process starts at once."""
+
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lockstep.datasets.errors import Refused
+from lockstep.trainers.options import Options
+
+# More workers than cores are of use for trying DDP on a small machine; many more only thrash.
+WORKERS_PER_CORE = 2
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How many workers there are, and what each takes."""
+
+    workers: int
+    gpus: float
+    """Of one worker. Zero on CPUs."""
+
+    def __str__(self) -> str:
+        return f"{self.workers} {'GPU' if self.gpus else 'CPU'} worker{'s' * (self.workers > 1)}"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def on_this_machine(options: Options) -> Placement:
+    """The placement where there is no cluster."""
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    limit = f"this machine has {cores()} CPU cores, each for {WORKERS_PER_CORE} workers at most"
+    return place(options, cores() * WORKERS_PER_CORE, gpus, "this machine", limit)
+
+
+def place(options: Options, cpus: float, gpus: float, where: str, cpu_limit: str | None = None) -> Placement:
+    """As many workers as were asked for and fit, or an error that gives both numbers."""
+    least, most = options.worker_range
+    if options.device == "cuda" or (options.device == "auto" and gpus):
+        room = int(gpus) * int(1 / options.gpu_share)
+        if room < least:
+            way_out = "Lower workers, share GPUs with gpu_share, or set" if gpus else "Set"
+            raise Refused(
+                f"workers={least} needs {least * options.gpu_share:g} GPU{'s' * (least > 1)}, "
+                f"and {where} has {gpus:g}. {way_out} device=cpu."
+            )
+        return Placement(min(most, room), options.gpu_share)
+    if cpus < least:
+        raise Refused(
+            f"workers={least} cannot be met: {cpu_limit or f'{where} has {cpus:g} CPUs'}. Lower workers."
+        )
+    return Placement(min(most, int(cpus)), 0)
+
+
+def cluster_address() -> str | None:
+    """The cluster that is there: the one already joined, named in RAY_ADDRESS, or begun by `ray start`."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "auto"
+    if named := os.environ.get("RAY_ADDRESS"):
+        if named == "local":
+            return None
+        if named != "auto" and "://" not in named and not _answers(named):
+            raise Refused(f"No Ray cluster answers at RAY_ADDRESS={named}. Start it, or unset RAY_ADDRESS.")
+        return named
+    temporary = (
+        os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
+    )
+    try:
+        started = Path(temporary, "ray", "ray_current_cluster").read_text().strip()
+    except OSError:
+        return None
+    return started if _answers(started) else None  # The file outlives a cluster that was killed.
+
+
+def _answers(address: str) -> bool:
+    # ray.init would keep trying for minutes.
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,0 +1,92 @@
+"""Every use of a part of Ray that is not public. tests/test_ray_internals.py checks each."""
+
+import functools
+import os
+import runpy
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import dropwhile
+from typing import Any
+
+import ray._private.node
+from ray._private import ray_constants, services, utils, worker
+from ray._private.runtime_env.context import RuntimeEnvContext
+from ray._private.workers import setup_worker
+
+
+@contextmanager
+def embedded_head(worker_script: str | None) -> Iterator[None]:
+    """Within this, `ray.init` starts a head that is on loopback, lean, and out of reach of the caller's signals."""
+
+    class LeanNode(ray._private.node.Node):
+        def __init__(self, ray_params: Any, *args: Any, **kwargs: Any) -> None:
+            ray_params.update(no_monitor=True, include_log_monitor=False, setup_worker_path=worker_script)
+            super().__init__(ray_params, *args, **kwargs)
+
+        def start_api_server(self, **_: Any) -> None:
+            """Even with no dashboard, this process would ask the cloud metadata addresses where it is."""
+
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(ray._private.node, "Node", LeanNode))
+        # Ray reads the variable for this when it is imported, which the user may have done already.
+        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # A SIGTERM to the caller's process group must leave the workers time to save.
+        stack.enter_context(
+            _replaced(services, "ConsolePopen", functools.partial(subprocess.Popen, process_group=0))
+        )
+        yield
+
+
+@contextmanager
+def messages_to(write: Callable[[str], None]) -> Iterator[None]:
+    """Divert what Ray prints on the driver past its loggers: the notice of a dead worker, and workers' logs."""
+
+    def divert(batch: dict[str, Any], *_: Any, **__: Any) -> None:
+        for line in batch["lines"]:
+            write(f"({batch.get('actor_name') or batch.get('pid')}) {line}")
+
+    with _replaced(worker, "print_worker_logs", divert):
+        yield
+
+
+def become_worker(argv: list[str]) -> None:
+    """In a forked process, do what Ray's script for starting a worker does, but without an exec."""
+    utils.set_kill_on_parent_death_linux()
+    known, command = setup_worker.parser.parse_known_args(argv)
+    context = RuntimeEnvContext.deserialize(known.serialized_runtime_env_context or "{}")
+    if vars(context) != vars(RuntimeEnvContext(env_vars=context.env_vars)):
+        # It needs another interpreter or other packages, so the imports made so far are of no use.
+        os.execv(sys.executable, [sys.executable, setup_worker.__file__, *argv])
+    utils.update_envs(context.env_vars)
+    sys.argv = list(dropwhile(lambda argument: argument.startswith("-"), command))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def lean_trainer(*args: Any, **kwargs: Any) -> Any:
+    """Ray Train's trainer, less two helper processes.
+
+    One hands out data set shards, which Lockstep does not use. The other cleans up after a dead
+    controller, and without a dashboard holds up the end of every run for 12 seconds.
+    """
+    from ray.train.v2._internal.callbacks import DatasetsCallback
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class LeanTrainer(DataParallelTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            unused = (DatasetsCallback, PlacementGroupCleanerCallback)
+            return [c for c in super()._create_default_callbacks() if not isinstance(c, unused)]
+
+    return LeanTrainer(*args, **kwargs)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -1,0 +1,136 @@
+"""The connection to Ray: to a cluster that is there, or to an embedded one that lasts as long as the run."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import psutil
+
+from lockstep.cluster import fork_client, fork_server, processes
+
+Log = Callable[[str], None]
+
+_LOGGERS = ("ray", "ray.data", "ray.train")
+_TRAIN_SETTINGS = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+_EMBEDDED_SETTINGS = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+
+
+@contextmanager
+def joined(address: str, log: Log) -> Iterator[None]:
+    """Use a running cluster. A connection that the caller made stays open afterwards."""
+    with _environment(_TRAIN_SETTINGS), _quiet(log):
+        import ray
+
+        if ray.is_initialized():
+            yield
+            return
+        with _output_to(log):
+            ray.init(address, configure_logging=False)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def embedded(cpus: int, gpus: int, log: Log) -> Iterator[None]:
+    """Run a Ray of one node that listens on loopback only, and leave no process of it behind."""
+    with ExitStack() as stack:
+        stack.enter_context(_environment(_TRAIN_SETTINGS | _EMBEDDED_SETTINGS))
+        forks = sys.platform == "linux"  # Elsewhere, system libraries do not survive a fork.
+        if forks:  # First, so that its imports run beside this process's.
+            address = stack.enter_context(fork_server.running())
+            stack.enter_context(_environment({fork_client.ADDRESS_VARIABLE: address}))
+        stack.enter_context(_quiet(log))
+        import ray
+
+        from lockstep.cluster import ray_internals
+
+        others = set(psutil.Process().children())
+        try:
+            with ray_internals.embedded_head(fork_client.__file__ if forks else None), _output_to(log):
+                context = ray.init(
+                    "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, configure_logging=False
+                )
+        finally:
+            stack.callback(_shut_down, set(psutil.Process().children()) - others)
+        log(f"Ray's own logs are in {context['session_dir']}/logs")
+        yield
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    import ray
+
+    family = processes.with_descendants(started)
+    try:
+        ray.shutdown()
+    finally:
+        processes.end(family)
+
+
+@contextmanager
+def _quiet(log: Log) -> Iterator[None]:
+    """Send what Ray says in this process to the log."""
+    import ray.train  # noqa: F401  It sets up the loggers, so it must come before they are changed.
+
+    from lockstep.cluster import ray_internals
+
+    class ToLog(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            log(self.format(record))
+
+    handler = ToLog(logging.INFO)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOGGERS):
+            stack.callback(setattr, logger, "handlers", logger.handlers)
+            logger.handlers = [] if logger.propagate else [handler]
+        stack.enter_context(ray_internals.messages_to(log))
+        yield
+
+
+@contextmanager
+def _output_to(log: Log) -> Iterator[None]:
+    """Catch what Ray's native code writes to standard output and error."""
+    sys.stdout.flush()
+    with tempfile.TemporaryFile("w+", errors="replace") as caught:
+        originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+        try:
+            for descriptor in originals:
+                os.dup2(caught.fileno(), descriptor)
+            yield
+        finally:
+            for descriptor, original in originals.items():
+                os.dup2(original, descriptor)
+                os.close(original)
+            caught.seek(0)
+            for line in caught:
+                log(line.rstrip())
+
+
+@contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

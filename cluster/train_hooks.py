@@ -1,0 +1,37 @@
+"""What Ray Train's controller is given. Nothing here imports torch, so neither does the controller."""
+
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from lockstep.cluster.mailbox import Died
+
+
+def serve(config: dict[str, Any]) -> None:
+    from lockstep.cluster import worker
+
+    worker.serve(config["mailbox"])
+
+
+class OwnProcessGroup(BackendConfig):
+    """The workers form the process group themselves, on the interface of their Ray address alone."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedDevices
+
+
+class _SharedDevices(Backend):
+    share_cuda_visible_devices = True  # NCCL must see a node's other cards to reach them directly.
+
+
+class ReportDeaths(ray.train.UserCallback):
+    def __init__(self, mailbox: Any) -> None:
+        self._mailbox = mailbox
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        ray.get(
+            self._mailbox.post.remote([Died({rank: str(error) for rank, error in worker_exceptions.items()})])
+        )

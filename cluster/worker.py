@@ -1,0 +1,194 @@
+"""What runs on each Ray Train worker: joins the process group, and runs the loop."""
+
+import io
+import os
+import queue
+import socket
+import sys
+import threading
+import traceback
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+import cloudpickle
+import psutil
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+
+from lockstep.cluster import mailbox as mail
+from lockstep.cluster import reader
+from lockstep.cluster.placement import Placement
+from lockstep.cluster.shipping import Shipped
+from lockstep.trainers import tracebacks
+from lockstep.trainers.events import Snapshot
+from lockstep.trainers.group import Group
+from lockstep.trainers.loop import Loop, Resume
+from lockstep.trainers.options import Options
+
+# The driver finds hangs, and can say whose they are. The process group must not give up before it.
+_NEVER = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: Shipped
+    options: Options
+    data: reader.BlockRefs
+    resume: Resume | None
+    placement: Placement
+    threads: int
+
+
+def serve(mailbox: Any) -> None:
+    """The function that Ray Train runs. It returns on the driver's order, never with an error."""
+    rank = ray.train.get_context().get_world_rank()
+    address = ray.util.get_node_ip_address()
+    # Given no socket, torch's store would listen on every interface.
+    listener = socket.create_server((address, 0), family=_family(address)) if rank == 0 else None
+    link = WorkerLink(mailbox, rank)
+    runtime = ray.get_runtime_context()
+    link.send(
+        mail.Hello(
+            rank, runtime.get_node_id(), runtime.current_actor, listener and listener.getsockname()[:2]
+        )
+    )
+
+    if begin := link.begin.get():
+        try:
+            with redirect_stdout(_Lines(link)), redirect_stderr(_Lines(link)):
+                job: Job = ray.get(begin.job)
+                link.group = _join_group(job, begin, rank, address, listener)
+                link.loop = Loop(job.trainer.unpack(), job.options, reader.fetch(job.data), link.group, link)
+                ending = link.loop.run(job.resume)
+            link.send(mail.Done(ending))
+        except BaseException as error:
+            # This rank stays in the group, so that the others wait instead of raising errors of their own.
+            link.send(_raised(rank, error))
+        link.begin.get()
+
+
+class WorkerLink:
+    """The loop's `Link` on a worker. Two threads do the talking, so the loop makes no call to Ray."""
+
+    def __init__(self, mailbox: Any, rank: int) -> None:
+        self.rank = rank
+        self.begin: queue.SimpleQueue[mail.Begin | None] = queue.SimpleQueue()
+        self.group: Group | None = None
+        self.loop: Loop | None = None
+        self._mailbox = mailbox
+        self._main_thread = threading.get_ident()
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._stop = False
+        self._saved = threading.Event()
+        self._saved.set()
+        for work in (self._post, self._listen):
+            threading.Thread(target=self._or_exit, args=(work,), daemon=True).start()
+
+    def send(self, event: Any) -> None:
+        if isinstance(event, Snapshot):
+            self._saved.clear()
+        self._outbox.put(event)
+
+    def wait_until_saved(self) -> None:
+        self._saved.wait()
+
+    def stop_requested(self) -> bool:
+        return self._stop
+
+    def _post(self) -> None:
+        while True:
+            letters = [self._outbox.get()]
+            letters += [self._outbox.get() for _ in range(self._outbox.qsize())]
+            ray.get(self._mailbox.post.remote(list(map(_wrap, letters))))
+
+    def _listen(self) -> None:
+        count = 0
+        while True:
+            for order in ray.get(self._mailbox.orders_after.remote(count)):
+                count += 1
+                if order == mail.STOP:
+                    self._stop = True
+                elif order == mail.SAVED:
+                    self._saved.set()
+                elif order == mail.ROLL_CALL:
+                    self.send(self._present())
+                elif order == mail.QUIT:
+                    self.begin.put(None)
+                    return
+                else:
+                    self.begin.put(order)
+
+    def _present(self) -> mail.Present:
+        stack = tracebacks.users_part(traceback.extract_stack(sys._current_frames()[self._main_thread]))
+        return mail.Present(
+            self.rank, self.loop.passes if self.loop else 0, self.group.meetings if self.group else 0, stack
+        )
+
+    @staticmethod
+    def _or_exit(work: Any) -> None:
+        """A worker that cannot reach the driver is of no use, and its death is noticed."""
+        try:
+            work()
+        except Exception:
+            traceback.print_exc(file=sys.__stderr__)
+            os._exit(1)
+
+
+class _Lines(io.TextIOBase):
+    """Passes on what user code prints."""
+
+    def __init__(self, link: WorkerLink) -> None:
+        self._link = link
+        self._rest = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._rest = (self._rest + text).split("\n")
+        for line in lines:
+            self._link.send(mail.Printed(self._link.rank, line))
+        return len(text)
+
+
+def _wrap(letter: Any) -> Any:
+    """A checkpoint goes through the object store, so that the mailbox never holds its bytes."""
+    if isinstance(letter, Snapshot):
+        return ray.put(replace(letter, contents=mail.Files(letter.contents.files())))
+    return letter
+
+
+def _join_group(
+    job: Job, begin: mail.Begin, rank: int, address: str, listener: socket.socket | None
+) -> Group:
+    torch.set_num_threads(job.threads)
+    device = torch.device("cpu")
+    if job.placement.gpus:
+        from ray.train.torch import get_device
+
+        device = get_device()
+        torch.cuda.set_device(device)
+    # gloo would bind to whatever the host's name resolves to.
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+    size = job.placement.workers
+    descriptor = listener.detach() if listener else None
+    store = dist.TCPStore(*begin.store, size, rank == 0, _NEVER, master_listen_fd=descriptor, use_libuv=False)
+    # NCCL refuses two ranks on one card.
+    backend = "cpu:gloo,cuda:nccl" if job.placement.gpus == 1 else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
+    return Group(device, distributed=True, one_host=begin.one_host)
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _raised(rank: int, error: BaseException) -> mail.Raised:
+    try:
+        pickled = cloudpickle.dumps(error)
+    except Exception:
+        pickled = None
+    return mail.Raised(rank, pickled, tracebacks.describe(error))

@@ -1,0 +1,185 @@
+"""The driver's side of a group of Ray Train workers."""
+
+import pickle
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+
+from lockstep.cluster import mailbox as mail
+from lockstep.cluster import ray_internals, train_hooks
+from lockstep.cluster.hangs import Watch
+from lockstep.cluster.placement import Placement
+from lockstep.cluster.session import Log
+from lockstep.cluster.worker import Job
+from lockstep.datasets.errors import LockstepError, RunFailed
+from lockstep.trainers.durations import Duration
+from lockstep.trainers.events import Snapshot
+from lockstep.trainers.recorder import Recorder
+from lockstep.trainers.tracebacks import WorkerTraceback
+
+_LEAST_SECONDS_TO_START = 120.0
+
+
+class WorkersLost(RunFailed):
+    """A worker died or hung. Unlike an error in user code, this is worth another try."""
+
+
+class Workers:
+    """Ray Train's `fit` runs in a thread, and its workers wait at the mailbox for a job."""
+
+    def __init__(self, placement: Placement, log: Log) -> None:
+        """Begin to start the workers."""
+        self._placement, self._log = placement, log
+        self._hellos: dict[int, mail.Hello] = {}
+        self._busy = False
+        self._fit_error: BaseException | None = None
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(mail.Mailbox).remote()  # type: ignore
+        self._fit = threading.Thread(target=self._run_fit, name="lockstep-ray-train", daemon=True)
+        self._fit.start()
+
+    def run(self, job: Job, recorder: Recorder) -> str | None:
+        """Run a job to its end, handing the loop's events to the recorder. Returns what `Loop.run` did."""
+        limit = Duration.parse(job.options.hang_after).seconds
+        if not self._await_hellos(recorder, max(limit, _LEAST_SECONDS_TO_START)):
+            return None
+        store = self._hellos[0].store
+        assert store
+        self._busy = True
+        self._order(
+            mail.Begin(ray.put(job), store, len({hello.node for hello in self._hellos.values()}) == 1)
+        )
+
+        watch = Watch(self._placement.workers, limit, time.monotonic())
+        endings: list[str | None] = []
+        stop_sent = False
+        while len(endings) < self._placement.workers:
+            for letter in self._letters():
+                if isinstance(letter, mail.Present):
+                    watch.answered(letter, time.monotonic())
+                elif isinstance(letter, mail.Printed):
+                    self._log(f"(rank {letter.rank}) {letter.line}")
+                    if letter.rank == 0:
+                        recorder.display.say(letter.line)
+                elif isinstance(letter, mail.Raised):
+                    raise self._explain(letter)
+                elif isinstance(letter, mail.Done):
+                    endings.append(letter.ending)
+                else:
+                    recorder.send(letter)
+                    watch.moved(time.monotonic())
+                    if isinstance(letter, Snapshot):
+                        recorder.when_saved(partial(self._order, mail.SAVED))
+            recorder.check()
+            if recorder.stop_requested() and not stop_sent:
+                stop_sent = True
+                self._order(mail.STOP)
+            if recorder.is_saving:  # The workers may be waiting for slow storage.
+                watch.moved(time.monotonic())
+            if watch.wants_roll_call(time.monotonic()):
+                self._order(mail.ROLL_CALL)
+            if report := watch.verdict(time.monotonic()):
+                raise WorkersLost(report)
+        self._busy = False
+        return endings[0]
+
+    def close(self) -> None:
+        """End the workers, and wait until Ray Train has freed what they held."""
+        with suppress(ray.exceptions.RayError):
+            self._order(mail.QUIT)
+            for hello in self._hellos.values() if self._busy else ():
+                ray.kill(hello.actor)
+        self._fit.join(30)
+        with suppress(ray.exceptions.RayError):
+            ray.kill(self._mailbox)
+
+    def _await_hellos(self, recorder: Recorder, limit: float) -> bool:
+        deadline = time.monotonic() + limit
+        while len(self._hellos) < self._placement.workers:
+            if recorder.stop_requested():
+                return False
+            if time.monotonic() > deadline:
+                raise RunFailed(
+                    f"Only {len(self._hellos)} of {self._placement} started within {limit:.0f} s."
+                )
+            self._hellos |= {hello.rank: hello for hello in self._letters()}
+        return True
+
+    def _letters(self) -> Iterator[Any]:
+        ended = not self._fit.is_alive()
+        try:
+            for letter in ray.get(self._mailbox.collect.remote(0.1)):
+                if isinstance(letter, mail.Died):
+                    raise self._deaths(letter.causes)
+                try:
+                    yield ray.get(letter) if isinstance(letter, ray.ObjectRef) else letter
+                except ray.exceptions.ObjectLostError:
+                    raise WorkersLost("rank 0 died while it handed over a checkpoint.") from None
+        except ray.exceptions.RayActorError as error:
+            raise WorkersLost(f"the link to the workers broke: {error}") from None
+        if ended:
+            raise WorkersLost(f"Ray Train ended: {self._fit_error}")
+
+    def _explain(self, raised: mail.Raised) -> BaseException:
+        """A rank also raises when another has died under it. Then the death is the cause."""
+        causes = {}
+        pings = {rank: hello.actor.__ray_ready__.remote() for rank, hello in self._hellos.items()}
+        ray.wait(list(pings.values()), num_returns=len(pings), timeout=10)
+        for rank, ping in pings.items():
+            try:
+                ray.get(ping, timeout=0)
+            except ray.exceptions.RayActorError as error:
+                causes[rank] = str(error)
+            except ray.exceptions.GetTimeoutError:
+                continue
+        if causes:
+            return self._deaths(causes)
+        try:
+            error_there: BaseException = pickle.loads(raised.pickled or b"")
+        except Exception:
+            error_there = RuntimeError(raised.traceback.rstrip().rpartition("\n")[2])
+        if not isinstance(error_there, LockstepError):
+            error_there.__cause__ = WorkerTraceback(f"On rank {raised.rank}:\n{raised.traceback}")
+        return error_there
+
+    def _deaths(self, causes: dict[int, str]) -> WorkersLost:
+        for rank, cause in causes.items():
+            self._log(f"rank {rank} died: {cause}")
+        rank = min(causes)
+        out_of_memory = "running low on memory" in causes[rank]
+        how = (
+            "Ray killed it because its node ran out of memory"
+            if out_of_memory
+            else "it crashed or was killed"
+        )
+        return WorkersLost(f"the worker of rank {rank} died: {how}.")
+
+    def _order(self, order: Any) -> None:
+        self._mailbox.order.remote(order)
+
+    def _run_fit(self) -> None:
+        gpus = self._placement.gpus
+        try:
+            with tempfile.TemporaryDirectory(prefix="lockstep-") as unused:
+                ray_internals.lean_trainer(
+                    train_hooks.serve,
+                    train_loop_config={"mailbox": self._mailbox},
+                    backend_config=train_hooks.OwnProcessGroup(),
+                    scaling_config=ray.train.ScalingConfig(
+                        num_workers=self._placement.workers,
+                        use_gpu=bool(gpus),
+                        resources_per_worker={"GPU": gpus} if gpus else {"CPU": 1},
+                    ),
+                    run_config=ray.train.RunConfig(
+                        storage_path=unused, callbacks=[train_hooks.ReportDeaths(self._mailbox)]
+                    ),
+                ).fit()
+        except Exception as error:
+            self._fit_error = error

@@ -1,0 +1,146 @@
+"""`ls.fit`: from a Trainer and options to a finished run."""
+
+import shlex
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from lockstep.cluster.launcher import Launcher
+from lockstep.datasets.errors import LockstepError, Refused
+from lockstep.datasets.order import Order
+from lockstep.datasets.source import Source
+from lockstep.trainers import continuation, directory, provenance
+from lockstep.trainers.display import Display, format_metrics, format_path, format_time
+from lockstep.trainers.durations import Duration
+from lockstep.trainers.keeper import Keeper
+from lockstep.trainers.lock import Lock
+from lockstep.trainers.options import Options
+from lockstep.trainers.preparation import check_monitor, prepare
+from lockstep.trainers.record import Record
+from lockstep.trainers.recorder import Recorder
+from lockstep.trainers.run import Run
+from lockstep.trainers.signals import Signals
+from lockstep.trainers.storage import Folder
+from lockstep.trainers.trainer import Trainer
+
+
+def fit(trainer: Trainer, **options: Any) -> Run:
+    """Train, or continue the run in `dir`. docs/running.md lists the options.
+
+    On Ctrl-C it saves and raises KeyboardInterrupt; on SIGTERM it saves and raises SystemExit.
+    """
+    return start(trainer, Options(**options), lambda dir: f"call ls.fit again with dir={dir!r}")
+
+
+def start(given: Trainer, options: Options, how_to_resume: Callable[[str], str]) -> Run:
+    """`fit`, with the caller's own wording for how to resume."""
+    launcher = Launcher(options)
+    trainer, sources = prepare(given, needs=("build_data", "build_model", "step"))
+    check_monitor(trainer, list(sources))
+    continuation.choose_micro_batch(trainer.batch_size, trainer.micro_batch, None, options.worker_range[1])
+    new = provenance.describe(trainer, options, sources)
+    folder = directory.claim(options.dir, new.trainer)
+    lock = Lock(folder)
+    with lock.hold():
+        signals = Signals()
+        finished = _Start(trainer, options, sources, folder, new).run(launcher, lock, signals)
+    if not finished:
+        print(f"To resume, {how_to_resume(options.dir or format_path(str(folder)))}", flush=True)
+        signals.leave()
+    return Run(folder)
+
+
+class _Start:
+    """One start on a directory whose lock is held."""
+
+    def __init__(
+        self, trainer: Trainer, options: Options, sources: Mapping[str, Source], folder: Folder, new: Record
+    ) -> None:
+        self._trainer, self._sources, self._folder, self._record = trainer, sources, folder, new
+        self._order = Order(sources["train"].rows, trainer.batch_size, trainer.seed)
+        self._total = Duration.parse(trainer.train_for).steps(self._order)
+        self._display = Display(self._total)
+        say = self._display.say
+        self._keeper = Keeper(folder, say)
+        # A run that never saved has no past to rewrite.
+        self._old = Record.read(folder) if self._keeper.has_past else None
+        if self._old:
+            self._compare(self._old)
+        trainer.micro_batch, remark = continuation.choose_micro_batch(
+            trainer.batch_size,
+            trainer.micro_batch,
+            self._old and self._old.fields["micro_batch"],
+            options.worker_range[1],
+        )
+        new.fields["micro_batch"] = trainer.micro_batch
+        say(
+            f"{new.trainer} in {format_path(str(folder))}: {self._order.rows:,} rows, {self._total:,} steps, "
+            f"batch_size={trainer.batch_size}, micro_batch={trainer.micro_batch}"
+        )
+        if remark:
+            say(remark)
+
+    def run(self, launcher: Launcher, lock: Lock, signals: Signals) -> bool:
+        """Says whether the run came to its end, and was not stopped."""
+        began, latest = time.monotonic(), self._keeper.latest
+        if latest and (ending := latest.standing.ending(self._total, self._trainer.patience)):
+            self._keeper.clear_broken()
+            self._conclude("finished", ending)
+            self._summarise(f"Nothing to do: {ending.lower()} at step {latest.step}.")
+            return True
+        if latest:
+            self._display.say(f"Resuming from step {latest.step}.")
+        if not self._old:
+            self._record.write(self._folder)
+
+        recorder = Recorder(self._folder, lock, self._record, self._keeper, self._display, signals)
+        with signals.catching():
+            try:
+                with closing(self._display), closing(recorder):
+                    ending = launcher.train(self._trainer, self._sources, recorder)
+            except BaseException as error:
+                if recorder.started or not self._old:
+                    with suppress(LockstepError):
+                        lock.check()
+                        self._conclude("failed" if isinstance(error, Exception) else "stopped", repr(error))
+                raise
+            if recorder.started or not self._old:
+                self._conclude("finished" if ending else "stopped", ending or "")
+
+        latest = self._keeper.latest
+        if not ending or not latest:
+            self._display.say(
+                f"Stopped, and saved at step {latest.step}." if latest else "Stopped before any step."
+            )
+            return False
+        self._summarise(f"{ending} at step {latest.step}, after {format_time(time.monotonic() - began)}.")
+        return True
+
+    def _compare(self, old: Record) -> None:
+        not_shorter = self._total >= Duration.parse(old.fields["train_for"]).steps(self._order)
+        if changes := continuation.rewrites(
+            old, self._record, provenance.defaults(self._trainer), not_shorter
+        ):
+            raise Refused(
+                f"{self._folder} holds a run whose past these changes would rewrite:\n  "
+                + "\n  ".join(changes)
+                + "\nUndo them to continue it, or use another dir."
+            )
+        if changed := continuation.changed_code(old, self._record):
+            self._display.say(f"The source code has changed since the last start: {', '.join(changed)}")
+
+    def _conclude(self, status: str, message: str) -> None:
+        self._record.status, self._record.message = status, message
+        self._record.write(self._folder)
+
+    def _summarise(self, headline: str) -> None:
+        say, latest = self._display.say, self._keeper.latest
+        assert latest
+        say(headline)
+        if skipped := latest.standing.skipped:
+            say(f"Skipped {skipped} step{'s' * (skipped > 1)} with a non-finite loss or gradient.")
+        for name, checkpoint in (("best", self._keeper.best(self._trainer.monitor)), ("latest", latest)):
+            if checkpoint:
+                say(f"{name:<7}{format_path(checkpoint.path)}  {format_metrics(checkpoint.metrics)}".rstrip())
+        say(f"tensorboard --logdir {shlex.quote(format_path(str(self._folder / 'tensorboard')))}")

@@ -1,0 +1,1 @@
+"""Trainer classes, the loop, checkpoints and the run directory. Nothing here imports Ray."""

@@ -1,0 +1,131 @@
+"""State as JSON and safetensors, so that loading it runs no code."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lockstep.datasets.errors import Refused
+
+MODEL, TENSORS, TREE = "model.safetensors", "state.safetensors", "state.json"
+_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A state on the CPU, split into the model's tensors, the other tensors, and the tree that holds them."""
+
+    model: dict[str, Tensor]
+    tensors: dict[str, Tensor]
+    tree: Any
+
+    def files(self) -> dict[str, bytes]:
+        return {
+            MODEL: safetensors.torch.save(self.model, {"format": "pt"}),
+            TENSORS: safetensors.torch.save(self.tensors),
+            TREE: json.dumps(self.tree).encode(),
+        }
+
+
+def pack(state: Mapping[str, Any]) -> Packed:
+    """Copy a state. Tied weights are stored under each name, so that the file loads into a plain model."""
+    model = {name: value for name, value in state["model"].items() if isinstance(value, Tensor)}
+    extra = {name: value for name, value in state["model"].items() if name not in model}
+    tensors: dict[str, Tensor] = {}
+    tree = _encode({**state, "model": extra}, "state", tensors)
+    return Packed(_copies(model), _copies(tensors), tree)
+
+
+def check(state: Mapping[str, Any]) -> None:
+    """Refuse a state that could not be saved, without the cost of copying it."""
+    _encode(state, "state", {})
+
+
+def unpack(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """The state that `Packed.files` holds."""
+    state: dict[str, Any] = _decode(json.loads(files[TREE]), safetensors.torch.load(files[TENSORS]))
+    state["model"] = safetensors.torch.load(files[MODEL]) | state["model"]
+    return state
+
+
+def unpack_model(read: Callable[[str], bytes]) -> dict[str, Any]:
+    """The model's state dict. The other tensors are read only if a module's `get_extra_state` added to it."""
+    extra = dict(json.loads(read(TREE))["dict"])["model"]
+    tensors = safetensors.torch.load(read(TENSORS)) if extra["dict"] else {}
+    return {**safetensors.torch.load(read(MODEL)), **_decode(extra, tensors)}
+
+
+def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    layout = torch.contiguous_format
+    return {
+        name: t.detach().to("cpu", copy=True, memory_format=layout).contiguous()
+        for name, t in tensors.items()
+    }
+
+
+def _encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
+    def each(items: Any) -> list[Any]:
+        return [_encode(item, f"{where}[{i}]", tensors) for i, item in enumerate(items)]
+
+    if isinstance(value, Tensor) or (
+        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    ):
+        name = str(len(tensors))
+        tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        return {
+            "tensor"
+            if isinstance(value, Tensor)
+            else "array"
+            if isinstance(value, np.ndarray)
+            else "scalar": name
+        }
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, Mapping):
+        pairs = [
+            [_encode(k, where, tensors), _encode(v, f"{where}[{k!r}]", tensors)] for k, v in value.items()
+        ]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, deque):
+        return {"deque": [each(value), value.maxlen]}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    for tag, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return {tag: each(value)}
+    raise Refused(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. "
+        "A state_dict may hold tensors, arrays, numbers, strings, and containers of them."
+    )
+
+
+def _decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(node, list):
+        return [_decode(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    [(tag, body)] = node.items()
+    match tag:
+        case "tensor":
+            return tensors[body]
+        case "array":
+            return tensors[body].numpy()
+        case "scalar":
+            return tensors[body].numpy()[()]
+        case "dict":
+            return dict(_decode(body, tensors))
+        case "counter":
+            return Counter(dict(_decode(body, tensors)))
+        case "deque":
+            return deque(*_decode(body, tensors))
+        case "bytes":
+            return bytes.fromhex(body)
+    return _SEQUENCES[tag](_decode(body, tensors))

@@ -1,0 +1,63 @@
+"""Whether a start may continue what is in its directory, and with which micro-batch. Pure decisions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep.datasets.errors import Refused
+from lockstep.datasets.order import cut
+from lockstep.trainers.record import Record
+
+_FREE = ("patience", "eval_every", "description")
+
+
+def rewrites(old: Record, new: Record, defaults: Mapping[str, Any], not_shorter: bool) -> list[str]:
+    """The changes that would rewrite the past, one to a line."""
+    free = {*_FREE, *["train_for"] * not_shorter, *["micro_batch"] * (new.fields["micro_batch"] is None)}
+    before = {name: defaults[name] for name in new.fields if name in defaults} | old.fields
+    lines = [
+        f"{name}: {_show(before, name)} -> {_show(new.fields, name)}"
+        for name in before | new.fields
+        if name not in free and before.get(name, ...) != new.fields.get(name, ...)
+    ]
+    return lines + [
+        f"{name!r} data: {_show_data(old.data.get(name))} -> {_show_data(new.data.get(name))}"
+        for name in old.data | new.data
+        if old.data.get(name) != new.data.get(name)
+    ]
+
+
+def changed_code(old: Record, new: Record) -> list[str]:
+    """The user's files or methods that differ from those of the last start."""
+    return [name for name, checksum in new.code.items() if old.code.get(name, checksum) != checksum]
+
+
+def choose_micro_batch(
+    batch_size: int, given: int | None, recorded: int | None, workers: int
+) -> tuple[int, str | None]:
+    """The micro-batch for this start, and anything that the user should know about it."""
+    if workers > batch_size:
+        raise Refused(
+            f"batch_size={batch_size} cannot be split over {workers} workers. Raise batch_size or lower workers."
+        )
+    even = -(-batch_size // workers)
+    chosen = given or recorded or even
+    count = len(cut(batch_size, chosen))
+    if count >= workers:
+        return chosen, None
+    if given is None and even < chosen:
+        return even, (
+            f"micro_batch is cut from {chosen} to {even}, so that {workers} workers have rows. "
+            "With dropout or batch norm, that changes the result."
+        )
+    return (
+        chosen,
+        f"A batch has {count} micro-batches of {chosen}, so {workers - count} of {workers} workers are idle.",
+    )
+
+
+def _show(fields: Mapping[str, Any], name: str) -> str:
+    return repr(fields[name]) if name in fields else "(no such field)"
+
+
+def _show_data(data: Mapping[str, Any] | None) -> str:
+    return "(none)" if data is None else f"{data['rows']} rows with fingerprint {data['fingerprint']}"

@@ -1,0 +1,43 @@
+"""Finds or makes the directory of a start, and never takes a folder that holds something else."""
+
+import os
+import time
+from itertools import count
+
+from pyarrow import fs
+
+from lockstep.datasets.errors import Refused
+from lockstep.trainers import lock, record
+from lockstep.trainers.storage import PARTIAL, Folder, writing
+
+# What a start that was killed in its first instant, a file manager or a fresh volume leaves in a folder.
+_HARMLESS = {lock.NAME, f".{record.NAME}{PARTIAL}", ".DS_Store", "lost+found"}
+
+
+def claim(location: str | None, trainer_name: str) -> Folder:
+    """The given folder if it is a run or empty; with none given, a new one under runs/."""
+    if location is None:
+        return _new_folder(f"runs/{trainer_name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}")
+    folder = Folder.at(location)
+    with writing(str(folder)):
+        if folder.filesystem.get_file_info(folder.path).type == fs.FileType.File:
+            raise Refused(f"{folder} is a file, not a run. Choose another dir.")
+        names = sorted(folder.entries().keys() - _HARMLESS)
+    if record.NAME in names:
+        record.Record.read(folder)
+    elif names:
+        raise Refused(f"{folder} is not a run, and is not empty (it holds {names[0]!r}). Choose another dir.")
+    return folder
+
+
+def _new_folder(stem: str) -> Folder:
+    with writing(stem):
+        os.makedirs(os.path.dirname(stem), exist_ok=True)
+        numbers = count(2)
+        path = stem
+        while True:
+            try:
+                os.mkdir(path)
+                return Folder.at(path)
+            except FileExistsError:
+                path = f"{stem}-{next(numbers)}"

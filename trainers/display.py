@@ -1,0 +1,116 @@
+"""What a person sees: a line for each evaluation, and on a terminal one live line below them."""
+
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Mapping
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from lockstep.trainers.events import Advanced, Event, Logged
+from lockstep.trainers.ranking import metric_key
+
+_PLAIN_SECONDS = 30.0
+
+
+class Display:
+    """Draws only when told something, so it keeps out of the way of a debugger's prompt."""
+
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._recent: deque[Advanced] = deque(maxlen=120)
+        self._printed_at = -math.inf
+        self._live: Live | None = None
+        console = Console()
+        self._console = (
+            console if sys.stdout.isatty() and console.is_interactive and not console.is_jupyter else None
+        )
+
+    def say(self, line: str) -> None:
+        """Print a line as it is, never as markup."""
+        if self._live:
+            self._live.console.print(Text(line), soft_wrap=True)
+        else:
+            print(line, flush=True)
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Advanced):
+            self._advance(event)
+        elif isinstance(event, Logged) and "train" not in event.splits:
+            metrics = {
+                metric_key(s, name): v for s, values in event.splits.items() for name, v in values.items()
+            }
+            speed = "" if self._console else f"  |  train {self._status()}"
+            self._say_plain(
+                f"epoch {round(event.epoch, 2):<4g} {self._steps()}  {format_metrics(metrics)}{speed}"
+            )
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _advance(self, event: Advanced) -> None:
+        before = self._recent[-1] if self._recent else None
+        if before and event.step < before.step:  # The run went back to a checkpoint.
+            self._recent.clear()
+        self._recent.append(event)
+        if before and event.skipped and not before.skipped:
+            self.say(f"Skipped a step by step {event.step}: its loss or gradient was non-finite.")
+        if before is None:
+            self._printed_at = event.clock
+        if self._console:
+            self._draw(self._console, event)
+        elif event.clock > self._printed_at + _PLAIN_SECONDS:
+            self._say_plain(f"{self._steps()}  {self._status()}")
+
+    def _draw(self, console: Console, event: Advanced) -> None:
+        row = Table.grid(padding=(0, 2))
+        row.add_column(width=max(4, min(24, console.width - 80)))
+        row.add_column(no_wrap=True)
+        row.add_row(ProgressBar(self._total, event.step), Text(f"{self._steps()}  {self._status()}"))
+        if not self._live:
+            self._live = Live(console=console, auto_refresh=False, transient=True)
+            self._live.start()
+            console.show_cursor()  # A killed run could not bring it back.
+        self._live.update(row, refresh=True)
+
+    def _say_plain(self, line: str) -> None:
+        self._printed_at = self._recent[-1].clock
+        self.say(line)
+
+    def _steps(self) -> str:
+        return f"step {self._recent[-1].step:>{len(str(self._total))}}/{self._total}"
+
+    def _status(self) -> str:
+        first, last = self._recent[0], self._recent[-1]
+        seconds = last.clock - first.clock
+        if last.step == first.step or seconds <= 0:
+            return "starting"
+        parts = [
+            f"loss {last.loss:.4g}",
+            f"{(last.samples - first.samples) / seconds:,.0f} samples/s",
+            f"data wait {(last.waited - first.waited) / seconds:.0%}",
+            f"{format_time((self._total - last.step) * seconds / (last.step - first.step))} left",
+        ]
+        return "  ".join(parts + [f"{last.skipped} skipped"] * bool(last.skipped))
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:#.4g}" for name, value in metrics.items())
+
+
+def format_time(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+
+
+def format_path(path: str) -> str:
+    """Relative to the working directory where it lies below it."""
+    return path.removeprefix(os.getcwd() + os.sep)

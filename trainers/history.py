@@ -1,0 +1,110 @@
+"""Every logged value of a run, as Parquet files that each hold a fixed number of rows."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lockstep.datasets.errors import LockstepError
+from lockstep.trainers.storage import Folder
+
+SCHEMA = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("epoch", pa.float64()),
+        ("time", pa.float64()),
+        ("split", pa.string()),
+        ("name", pa.string()),
+        ("value", pa.float64()),
+    ]
+)
+ROWS_PER_FILE = 2000
+
+
+class Row(NamedTuple):
+    step: int
+    epoch: float
+    time: float
+    split: str
+    name: str
+    value: float
+
+
+def read(run: Folder) -> pa.Table:
+    """The whole history."""
+    folder = run / "history"
+    return pa.concat_tables([_read_file(folder, name) for name in _names(folder)] or [_table([])])
+
+
+def as_rows(table: pa.Table) -> list[Row]:
+    return list(map(Row, *(column.to_pylist() for column in table.columns)))
+
+
+class HistoryWriter:
+    """Rewrites the last file as it fills, because an object store cannot append."""
+
+    def __init__(self, run: Folder, keep_rows: int) -> None:
+        """Drop whatever was logged after the first `keep_rows` rows."""
+        self._folder = run / "history"
+        names = _names(self._folder)
+        self._file, rest = divmod(keep_rows, ROWS_PER_FILE)
+        for name in reversed(names):
+            if name >= _name(self._file + bool(rest)):
+                self._folder.delete(name)
+        partly_kept = rest and _name(self._file) in names
+        self._rows = as_rows(_read_file(self._folder, _name(self._file)))[:rest] if partly_kept else []
+        self._unwritten = bool(self._rows)
+        self.flush()
+
+    @property
+    def rows(self) -> int:
+        return self._file * ROWS_PER_FILE + len(self._rows)
+
+    def add(self, row: Row) -> None:
+        self._rows.append(row)
+        self._unwritten = True
+        if len(self._rows) == ROWS_PER_FILE:
+            self.flush()
+            self._file, self._rows = self._file + 1, []
+
+    def flush(self) -> None:
+        if self._unwritten:
+            sink = pa.BufferOutputStream()
+            pq.write_table(_table(self._rows), sink)
+            self._folder.write(_name(self._file), sink.getvalue())
+            self._unwritten = False
+
+
+def _name(number: int) -> str:
+    return f"{number:08d}.parquet"
+
+
+def _names(folder: Folder) -> list[str]:
+    return [name for name in folder.entries() if re.fullmatch(r"\d{8}\.parquet", name)]
+
+
+def _read_file(folder: Folder, name: str) -> pa.Table:
+    try:
+        return pq.ParquetFile(pa.BufferReader(folder.read(name))).read(use_threads=False)
+    except pa.ArrowException as error:
+        raise LockstepError(
+            f"{folder}/{name} is damaged ({error}). Delete it to go on without its values."
+        ) from None
+
+
+def _table(rows: list[Row]) -> pa.Table:
+    return pa.Table.from_arrays(
+        [_array([row[i] for row in rows], f.type) for i, f in enumerate(SCHEMA)], schema=SCHEMA
+    )
+
+
+def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    # pa.array imports pandas, which would hold up the training thread for longer than a small epoch.
+    if kind == pa.string():
+        texts = [value.encode() for value in values]
+        buffers = [np.cumsum([0, *map(len, texts)], dtype=np.int32), b"".join(texts)]
+    else:
+        buffers = [np.array(values, np.int64 if kind == pa.int64() else np.float64)]
+    return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])

@@ -1,0 +1,63 @@
+"""Describes a start for run.json: its fields, data, code and versions."""
+
+import inspect
+import platform
+import sys
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lockstep.datasets.source import Source
+from lockstep.trainers.fields import REQUIRED, recorded
+from lockstep.trainers.options import Options
+from lockstep.trainers.record import Record
+from lockstep.trainers.trainer import Trainer, trainer_fields
+
+
+def describe(trainer: Trainer, options: Options, sources: Mapping[str, Source]) -> Record:
+    """The record of a start."""
+    return Record(
+        trainer=type(trainer).__name__,
+        fields={name: recorded(name, getattr(trainer, name)) for name in trainer_fields(type(trainer))},
+        # A URI may hold credentials, and a directory may move.
+        options={name: recorded(name, value) for name, value in vars(options).items() if name != "dir"},
+        data={
+            name: {"rows": source.rows, "fingerprint": source.fingerprint()}
+            for name, source in sources.items()
+        },
+        code=_code_checksums(type(trainer)),
+        versions={"python": platform.python_version()}
+        | {n: version(n) for n in ("lockstep", "torch", "pyarrow")},
+    )
+
+
+def defaults(trainer: Trainer) -> dict[str, Any]:
+    """The default of each field that has one, as it would be recorded."""
+    return {
+        name: recorded(name, field.check(field.default))
+        for name, field in trainer_fields(type(trainer)).items()
+        if field.default is not REQUIRED
+    }
+
+
+def _code_checksums(cls: type[Trainer]) -> dict[str, str]:
+    """Of the imported modules in the Trainer's folder or, in a notebook, of the Trainer's methods."""
+    sources = {}
+    if file := getattr(sys.modules.get(cls.__module__), "__file__", None):
+        folder = Path(file).absolute().parent
+        for name, module in list(sys.modules.items()):
+            path = getattr(module, "__dict__", {}).get("__file__")  # Lazy modules import on other access.
+            if isinstance(path, str) and path.startswith(f"{folder}/") and path.endswith(".py"):
+                relative = Path(path).relative_to(folder)
+                if "site-packages" not in relative.parts and name.partition(".")[0] != "lockstep":
+                    with suppress(OSError):
+                        sources[str(relative)] = Path(path).read_bytes()
+    else:
+        for name, method in inspect.getmembers(cls, inspect.isfunction):
+            if method.__module__ == cls.__module__:
+                with suppress(OSError):
+                    sources[f"{cls.__name__}.{name}"] = inspect.getsource(method).encode()
+    return {name: f"{zlib.crc32(source):08x}" for name, source in sorted(sources.items())}

@@ -1,0 +1,45 @@
+"""run.json: what a run was given, and how it stands."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.datasets.errors import Refused
+from lockstep.trainers.storage import Folder
+
+NAME = "run.json"
+FORMAT = 1
+
+
+@dataclass
+class Record:
+    """The contents of run.json. docs/run-directory.md describes each entry."""
+
+    trainer: str
+    fields: dict[str, Any]
+    options: dict[str, Any]
+    data: dict[str, dict[str, Any]]
+    code: dict[str, str]
+    versions: dict[str, str]
+    status: str = "running"
+    message: str = ""
+
+    @classmethod
+    def read(cls, run: Folder) -> "Record":
+        try:
+            stored = json.loads(run.read(NAME))
+            version = stored.pop("format")
+            if stored.pop("product") == "lockstep" and version == FORMAT:
+                return cls(**stored)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Refused(f"{run} is not a run: it has no {NAME}.") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Refused(f"{run} is not a run: its {NAME} is damaged, or another program's.") from None
+        raise Refused(
+            f"{run} has format {version}, and this Lockstep reads up to {FORMAT}. Upgrade Lockstep."
+        )
+
+    def write(self, run: Folder) -> None:
+        stored = {"product": "lockstep", "format": FORMAT, **dataclasses.asdict(self)}
+        run.write(NAME, json.dumps(stored, indent=2).encode())

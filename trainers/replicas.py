@@ -1,0 +1,147 @@
+"""Sums a step's gradients over the workers with torch DDP, without wrapping the user's model."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from lockstep.trainers.group import Group
+from lockstep.trainers.means import Number, Sums
+
+
+class Wishes(NamedTuple):
+    """What one rank wants done after a step. All ranks must do it after the same step."""
+
+    stop: bool = False
+    save: bool = False
+
+
+class Agreement(NamedTuple):
+    """What all ranks know after the backward pass."""
+
+    loss_total: Number
+    loss_count: Number
+    wishes: Wishes
+
+
+Forward = Callable[[], Tensor]
+
+
+class Alone:
+    """The replicas of a run with one process."""
+
+    def begin(self, sums: Sums, wishes: Wishes) -> None:
+        """Start a step. The forward passes will add to `sums`."""
+        self._sums, self._wishes = sums, wishes
+
+    def accumulate(self, forward: Forward, last: bool) -> None:
+        """Add one micro-batch's gradient. After the last, gradients are sums over all workers."""
+        forward().backward()
+
+    def agree(self) -> Agreement:
+        """End the step."""
+        return Agreement(*self._sums["loss"], self._wishes)
+
+
+class Replicas(Alone):
+    """The replicas of a run on Ray Train workers."""
+
+    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
+        self._parameters = parameters
+        self._group = group
+        self._late_wishes: tuple[Tensor, torch.cuda.Event] | None = None
+        with warnings.catch_warnings(action="ignore"):
+            # The module holds no buffers (see Buffers), and every rank already has rank 0's weights.
+            self._ddp = DistributedDataParallel(
+                _Calls(parameters), gradient_as_bucket_view=True, init_sync=False
+            )
+        self._ddp.register_comm_hook(None, self._sum_bucket)
+
+        # DDP regroups its buckets after the first pass, which would make the first step of a resumed
+        # run add in another order. This pass is thrown away, and orders them last parameter first.
+        self.begin({}, Wishes())
+        chain = self._nothing()
+        for parameter in parameters:
+            chain = _Touch.apply(chain, parameter)
+        self._ddp(lambda: chain).backward()
+        self._notes.wait()
+
+    def accumulate(self, forward: Forward, last: bool) -> None:
+        with nullcontext() if last else self._ddp.no_sync():
+            loss = self._ddp(forward)
+            (_Touch.apply(loss, *self._parameters) if last else loss).backward()
+
+    def agree(self) -> Agreement:
+        if "loss" not in self._sums:  # This rank had no rows.
+            self.accumulate(self._nothing, last=True)
+        notes = self._notes.wait()
+        if self._unused:
+            # A parameter that no rank used has no gradient, as in one process, and so does not decay.
+            for parameter, users in zip(self._parameters, notes[4:].tolist(), strict=True):
+                if not users:
+                    parameter.grad = None
+        if notes.is_cpu:
+            total, count, stop, save = notes.tolist()[:4]
+            return Agreement(total, count, Wishes(stop > 0, save > 0))
+        return Agreement(notes[0], notes[1], self._one_step_late(notes[2:4]))
+
+    def _sum_bucket(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+        if bucket.is_last():
+            self._notes = self._group.start_sum(self._write_notes())
+        return self._group.start_sum(bucket.buffer())
+
+    def _write_notes(self) -> Tensor:
+        """The loss, the wishes, and which parameters have a gradient here."""
+        used = [parameter.grad is not None for parameter in self._parameters]
+        self._unused = not all(used)
+        loss = self._sums.get("loss", (0.0, 0.0))
+        on_host = [0.0 if isinstance(number, Tensor) else number for number in loss]
+        notes = torch.tensor([*on_host, *self._wishes, *used], dtype=torch.float64, device="cpu")
+        if self._group.device.type == "cuda":
+            notes = notes.pin_memory().to(self._group.device, non_blocking=True)
+            for place, number in enumerate(loss):
+                if isinstance(number, Tensor):
+                    notes[place] = number
+        return notes
+
+    def _one_step_late(self, wishes: Tensor) -> Wishes:
+        """The wishes of the step before, which the host can read without draining the GPU's queue."""
+        before, copied = self._late_wishes, torch.cuda.Event()
+        self._late_wishes = (wishes.to("cpu", non_blocking=True), copied)
+        copied.record()
+        if before is None:
+            return Wishes()
+        before[1].synchronize()
+        return Wishes(*map(bool, before[0].tolist()))
+
+    def _nothing(self) -> Tensor:
+        return torch.zeros((), device=self._group.device, requires_grad=True)
+
+
+class _Calls(nn.Module):
+    """What DDP wraps: the parameters, and a forward pass that calls whatever it is given."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(parameters)
+
+    def forward(self, forward: Forward) -> Tensor:
+        return forward()
+
+
+class _Touch(torch.autograd.Function):
+    """Puts parameters in the graph with no gradient, so that DDP does not wait for those that a pass left out."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], *[None] * (len(ctx.needs_input_grad) - 1)

@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM as requests to save and stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import NoReturn
+
+_CAUGHT = (signal.SIGINT, signal.SIGTERM)
+
+
+class Signals:
+    """Remembers the first signal. A second Ctrl-C ends the run without saving."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        before = {number: signal.getsignal(number) for number in _CAUGHT}
+        self.install()
+        try:
+            yield
+        finally:
+            if _in_main_thread():
+                for number, handler in before.items():
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def install(self) -> None:
+        """Set the handlers, again if a library has replaced them."""
+        if _in_main_thread():
+            for number in _CAUGHT:
+                signal.signal(number, self._handle)
+
+    def leave(self) -> NoReturn:
+        """End the program as the signal would have."""
+        raise SystemExit(128 + signal.SIGTERM) if self.received == signal.SIGTERM else KeyboardInterrupt
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        # SIGTERM often comes twice, to the process and to its group, and SIGKILL follows it anyway.
+        if self.received is not None and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = self.received or number
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

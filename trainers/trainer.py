@@ -1,0 +1,174 @@
+"""The class that users subclass."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, PositiveInt
+from pydantic import Field as Limits
+
+from lockstep.datasets.errors import Refused
+from lockstep.datasets.order import Order
+from lockstep.trainers.durations import Work
+from lockstep.trainers.fields import Field, fields_of, own_field_names, resolve
+from lockstep.trainers.options import OPTIONS, RESERVED
+from lockstep.trainers.ranking import Monitor
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the run has come."""
+
+    step: int
+    """Steps done so far, skipped ones included."""
+    total_steps: int
+    _order: Order
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._order.steps_per_epoch
+
+    @property
+    def epoch(self) -> int:
+        """Whole epochs done so far."""
+        return self.step // self.steps_per_epoch
+
+    @property
+    def fraction(self) -> float:
+        """The part of `train_for` that is done, from 0 to 1."""
+        return self.step / self.total_steps
+
+
+def _monitor(text: str) -> str:
+    Monitor.parse(text)
+    return text
+
+
+class Trainer:
+    """What to learn. Typed class attributes are the fields, which keyword arguments override."""
+
+    train_for: Annotated[Work, "how long to train, in ep, step or sample"] = "10ep"
+    batch_size: Annotated[PositiveInt, "rows per step, over all workers"] = 128
+    micro_batch: Annotated[
+        PositiveInt | None, "rows per forward pass; batch_size over the workers if unset"
+    ] = None
+    lr: Annotated[float, Limits(ge=0, allow_inf_nan=False), "the learning rate"] = 1e-3
+    seed: Annotated[
+        int, Limits(ge=0, lt=2**63), "decides the initial weights, the order of rows and dropout"
+    ] = 0
+    clip: Annotated[Annotated[float, Limits(gt=0)] | None, "the largest norm of the whole gradient"] = None
+    precision: Annotated[Literal["fp32", "tf32", "bf16"], "fp32, tf32 or bf16"] = "fp32"
+    monitor: Annotated[
+        Annotated[str, AfterValidator(_monitor)] | None, "the metric that picks the best checkpoint"
+    ] = "loss:min"
+    patience: Annotated[PositiveInt | None, "stop after this many evaluations with no improvement"] = None
+    eval_every: Annotated[Work, "how often to evaluate and save"] = "1ep"
+    description: Annotated[str, "a note stored with the run"] = ""
+
+    _progress: Progress
+    _sealed: bool = False
+
+    def __init__(self, **fields: Any) -> None:
+        for name in fields.keys() & OPTIONS.keys():
+            raise Refused(f"{name!r} is an option, not a field. Pass it on: ls.fit(trainer, {name}=...).")
+        vars(self).update(resolve(trainer_fields(type(self)), fields, "field"))
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _check_names(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._sealed:
+            raise Refused(
+                f"Assigning to self.{name} during training would differ between workers and be lost on resume. "
+                "Return the value from step to log it, work it out from self.progress, or keep it in an object "
+                "that has state_dict and load_state_dict."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def progress(self) -> Progress:
+        """How far the run has come. There from `build_model` on."""
+        return self._progress
+
+    def build_data(self) -> Mapping[str, Any]:
+        """The data sets by name: "train", "val", and any others to evaluate on.
+
+        Runs once, in the process that starts the run. Attributes that it sets reach the workers.
+        """
+        raise NotImplementedError
+
+    def build_model(self) -> "torch.nn.Module":
+        """The model. Runs on every worker, with the random generators set to `seed`."""
+        raise NotImplementedError
+
+    def build_optimizer(self, model: Any) -> "torch.optim.Optimizer":
+        """The optimizer; AdamW at `self.lr` unless overridden."""
+        import torch
+
+        return torch.optim.AdamW(model.parameters(), self.lr)
+
+    def build_schedule(self, optimizer: Any) -> "torch.optim.lr_scheduler.LRScheduler | None":
+        """A torch scheduler, which advances once per update; none unless overridden."""
+        return None
+
+    def step(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """The "loss" and any metrics of one micro-batch.
+
+        A scalar is a mean over the rows, a tensor with dimensions holds one value per item,
+        and `ls.Mean` gives total and count outright.
+        """
+        raise NotImplementedError
+
+    def eval_step(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """The metrics of one micro-batch in evaluation, with no need for a loss; `step` unless overridden."""
+        return self.step(model, batch)
+
+    def after_update(self, model: Any) -> None:
+        """Runs on every worker after each update of the weights, with gradients off."""
+
+
+def trainer_fields(cls: type[Trainer]) -> dict[str, Field]:
+    """The fields of a Trainer class, its own and inherited."""
+    return fields_of(cls, Trainer)
+
+
+def overrides(trainer: Trainer, method: str) -> bool:
+    """Whether the user's class has its own version of a method."""
+    return getattr(type(trainer), method) is not getattr(Trainer, method)
+
+
+def _check_names(cls: type[Trainer]) -> None:
+    declared = own_field_names(cls)
+    inherited = {name for base in cls.__mro__[1:] for name in own_field_names(base)}
+    methods = {
+        name
+        for base in cls.__mro__[1:]
+        for name, value in vars(base).items()
+        if _is_method(value) and name not in inherited
+    }
+    plain = [name for name, value in vars(cls).items() if not name.startswith("_") and not _is_method(value)]
+    for name in (*declared, *plain):
+        where = f"{cls.__name__}.{name}"
+        if name in OPTIONS or name in RESERVED:
+            raise Refused(f"{where} is named like an option. Rename it, or pass it to ls.fit or ls.main.")
+        if name in methods:
+            raise Refused(f"{where} is named like a method of the Trainer. Rename it.")
+        if name not in inherited and name not in cls.__annotations__:
+            for nearest in difflib.get_close_matches(name, inherited, n=1, cutoff=0.85):
+                raise Refused(
+                    f"{where} is not a field. Did you mean {nearest!r}? If not, give it a type annotation."
+                )
+    for name in own_field_names(Trainer):
+        if _is_method(vars(cls).get(name)):
+            raise Refused(
+                f"The method {cls.__name__}.{name} is named like a field of the Trainer. Rename it."
+            )
+
+
+def _is_method(value: Any) -> bool:
+    return callable(value) or isinstance(value, property | classmethod)
