@@ -28,16 +28,11 @@ class Digits(ls.Trainer):
         return {"train": ls.read(DATA / "train.parquet"), "val": ls.read(DATA / "val.parquet")}
 
     def build_model(self):
-        return nn.Sequential(
-            nn.Linear(64, self.width), nn.ReLU(), nn.Dropout(self.dropout), nn.Linear(self.width, 10)
-        )
+        return nn.Sequential(nn.Linear(64, self.width), nn.ReLU(), nn.Dropout(self.dropout), nn.Linear(self.width, 10))
 
     def step(self, model, batch):
         logits = model(batch["pixels"] / 16)
-        return {
-            "loss": F.cross_entropy(logits, batch["label"]),
-            "accuracy": logits.argmax(1) == batch["label"],
-        }
+        return {"loss": F.cross_entropy(logits, batch["label"]), "accuracy": logits.argmax(1) == batch["label"]}
 
 
 def write_digits():

@@ -3,6 +3,7 @@
 A run needs about ten of them, and their imports would otherwise be most of its start.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -15,6 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import NamedTuple
 
 import psutil
 
@@ -24,9 +26,15 @@ from lockstep.cluster import processes
 _PRELOAD = ("ray.train", "torch", "torch._dynamo", "lockstep.cluster.worker", "lockstep.datasets.parquet")
 
 
+class Server(NamedTuple):
+    address: str
+    process_group: int
+    """If this process is killed, the server kills that whole group."""
+
+
 @contextmanager
-def running() -> Iterator[str]:
-    """Run a server, and give its address. It can be called at once, and answers when it has imported."""
+def running() -> Iterator[Server]:
+    """Run a server. It can be called at once, and answers when it has imported."""
     with tempfile.TemporaryDirectory(dir="/tmp") as private, socket.socket(socket.AF_UNIX) as listener:
         address = os.path.join(private, "socket")
         listener.bind(address)
@@ -42,7 +50,7 @@ def running() -> Iterator[str]:
         listener.close()
         with server:
             try:
-                yield address
+                yield Server(address, server.pid)
             finally:
                 processes.end([psutil.Process(server.pid)])
 
@@ -68,9 +76,11 @@ def _serve(listener: socket.socket) -> dict | None:
 
 
 def _main() -> None:
+    # Registered first, so it runs last. Tearing torch down would cost each ending worker half a second of CPU.
+    atexit.register(os._exit, 0)
+    gc.disable()
     from lockstep.cluster import ray_internals
 
-    gc.disable()
     for name in _PRELOAD:
         import_module(name)
     gc.freeze()  # The collector would otherwise touch, and so copy, every shared page in every child.
@@ -81,7 +91,8 @@ def _main() -> None:
     if request is None:  # The owner was killed, and could not clean up.
         os.remove(address)
         os.rmdir(os.path.dirname(address))
-        os._exit(0)
+        os.killpg(0, signal.SIGKILL)
+        return
     os.environ.clear()
     os.environ.update(request["environ"])
     ray_internals.become_worker(request["argv"])

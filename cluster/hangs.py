@@ -40,11 +40,7 @@ class Watch:
         if answers is None or (len(answers) < self._workers and now < self._called_at + _ANSWER_SECONDS):
             return None
         self._answers = None
-        return (
-            _blame(answers, self._workers, now - self._moved_at)
-            if now > self._moved_at + self._limit
-            else None
-        )
+        return _blame(answers, self._workers, now - self._moved_at) if now > self._moved_at + self._limit else None
 
 
 def _blame(answers: Mapping[int, Present], workers: int, seconds: float) -> str:

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 import torch
 
 from lockstep.cluster import placement, session
-from lockstep.cluster.shipping import Shipped
 from lockstep.datasets.source import Source, read_here
 from lockstep.trainers.group import Group
 from lockstep.trainers.loop import Loop
@@ -34,7 +33,6 @@ class Launcher:
             data = {name: read_here(source) for name, source in sources.items()}
             return Loop(trainer, self._options, data, Group(device), recorder).run(recorder.resume())
 
-        shipped = Shipped.of(trainer)
         with _ray_log(recorder.folder) as log:
             if local:
                 say(f"Training on {local} with DDP, on an embedded Ray.")
@@ -49,7 +47,7 @@ class Launcher:
                 if not local:
                     say(f"Training on {supervisor.fit_cluster(self._options)} with DDP, on the Ray cluster.")
                 threads = max(1, placement.cores() // local.workers) if local else 1
-                return supervisor.supervise(shipped, self._options, sources, recorder, threads, log)
+                return supervisor.supervise(trainer, self._options, sources, recorder, threads, log)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ Ray Train's own channel, `ray.train.report`, is a barrier and is read only at th
 """
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +21,8 @@ class Mailbox:
         self._letters += letters
         self._new_letter.set()
 
-    async def collect(self, seconds: float) -> list[Any]:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._new_letter.wait(), seconds)
+    async def collect(self) -> list[Any]:
+        await self._new_letter.wait()
         self._new_letter.clear()
         letters, self._letters = self._letters, []
         return letters
@@ -49,8 +47,8 @@ class Begin:
 
     job: Any
     """A reference to the `Job`."""
-    store: tuple[str, int]
-    one_host: bool
+    store: tuple[str, int] | str
+    """Where the ranks find each other: rank 0's address or, if all are on one host, a file."""
 
 
 STOP, SAVED, ROLL_CALL, QUIT = "stop", "saved", "roll call", "quit"

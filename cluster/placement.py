@@ -51,9 +51,7 @@ def place(options: Options, cpus: float, gpus: float, where: str, cpu_limit: str
             )
         return Placement(min(most, room), options.gpu_share)
     if cpus < least:
-        raise Refused(
-            f"workers={least} cannot be met: {cpu_limit or f'{where} has {cpus:g} CPUs'}. Lower workers."
-        )
+        raise Refused(f"workers={least} cannot be met: {cpu_limit or f'{where} has {cpus:g} CPUs'}. Lower workers.")
     return Placement(min(most, int(cpus)), 0)
 
 
@@ -67,9 +65,7 @@ def cluster_address() -> str | None:
         if named != "auto" and "://" not in named and not _answers(named):
             raise Refused(f"No Ray cluster answers at RAY_ADDRESS={named}. Start it, or unset RAY_ADDRESS.")
         return named
-    temporary = (
-        os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
-    )
+    temporary = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
     try:
         started = Path(temporary, "ray", "ray_current_cluster").read_text().strip()
     except OSError:

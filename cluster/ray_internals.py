@@ -17,7 +17,7 @@ from ray._private.workers import setup_worker
 
 
 @contextmanager
-def embedded_head(worker_script: str | None) -> Iterator[None]:
+def embedded_head(worker_script: str | None, process_group: int) -> Iterator[None]:
     """Within this, `ray.init` starts a head that is on loopback, lean, and out of reach of the caller's signals."""
 
     class LeanNode(ray._private.node.Node):
@@ -34,7 +34,7 @@ def embedded_head(worker_script: str | None) -> Iterator[None]:
         stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # A SIGTERM to the caller's process group must leave the workers time to save.
         stack.enter_context(
-            _replaced(services, "ConsolePopen", functools.partial(subprocess.Popen, process_group=0))
+            _replaced(services, "ConsolePopen", functools.partial(subprocess.Popen, process_group=process_group))
         )
         yield
 

@@ -41,10 +41,7 @@ def read(sources: Mapping[str, Source], stop_requested: Callable[[], bool]) -> B
 
 def fetch(refs: BlockRefs) -> dict[str, list[Block]]:
     """On a worker: the blocks, as views of the object store."""
-    return {
-        name: [block if isinstance(block, dict) else _from_table(block) for block in ray.get(blocks)]
-        for name, blocks in refs.items()
-    }
+    return {name: [block for stored in ray.get(own) for block in _blocks(stored)] for name, own in refs.items()}
 
 
 class _Pieces(ray.data.Datasource):
@@ -103,10 +100,15 @@ def _to_table(block: Block) -> pa.Table:
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
-def _from_table(table: pa.Table) -> Block:
+def _blocks(stored: Block | pa.Table) -> list[Block]:
+    # Ray Data joins a task's tables into one, with a chunk for each. Combining the chunks would copy them.
+    return [stored] if isinstance(stored, dict) else list(map(_from_batch, stored.to_batches()))
+
+
+def _from_batch(batch: pa.RecordBatch) -> Block:
     block: Block = {}
-    for field, chunks in zip(table.schema, table.columns, strict=True):
-        block[field.name] = array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+    for field, array in zip(batch.schema, batch.columns, strict=True):
+        block[field.name] = array
         if field.metadata:
             dtype, shape = json.loads(field.metadata[b"numpy"])
             start = array.offset * field.type.byte_width

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import psutil
 
@@ -51,10 +52,11 @@ def embedded(cpus: int, gpus: int, log: Log) -> Iterator[None]:
     """Run a Ray of one node that listens on loopback only, and leave no process of it behind."""
     with ExitStack() as stack:
         stack.enter_context(_environment(_TRAIN_SETTINGS | _EMBEDDED_SETTINGS))
-        forks = sys.platform == "linux"  # Elsewhere, system libraries do not survive a fork.
-        if forks:  # First, so that its imports run beside this process's.
-            address = stack.enter_context(fork_server.running())
-            stack.enter_context(_environment({fork_client.ADDRESS_VARIABLE: address}))
+        server = None
+        if sys.platform == "linux":  # Elsewhere, system libraries do not survive a fork.
+            server = stack.enter_context(fork_server.running())  # First, so that it imports meanwhile.
+            stack.enter_context(_environment({fork_client.ADDRESS_VARIABLE: server.address}))
+        head = (fork_client.__file__, server.process_group) if server else (None, 0)
         stack.enter_context(_quiet(log))
         import ray
 
@@ -62,13 +64,13 @@ def embedded(cpus: int, gpus: int, log: Log) -> Iterator[None]:
 
         others = set(psutil.Process().children())
         try:
-            with ray_internals.embedded_head(fork_client.__file__ if forks else None), _output_to(log):
-                context = ray.init(
+            with ray_internals.embedded_head(*head), _output_to(log):
+                context: Any = ray.init(
                     "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, configure_logging=False
                 )
         finally:
             stack.callback(_shut_down, set(psutil.Process().children()) - others)
-        log(f"Ray's own logs are in {context['session_dir']}/logs")
+        log(f"Ray's own logs are in {context.address_info['session_dir']}/logs")
         yield
 
 

@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
-import cloudpickle
 import torch
+from ray import cloudpickle  # Unlike the package of that name, it keeps file names for tracebacks.
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.trainer import Trainer
@@ -32,10 +32,7 @@ class Shipped:
             [os.path.abspath(folder) for folder in sys.path],
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
-            (
-                torch.are_deterministic_algorithms_enabled(),
-                torch.is_deterministic_algorithms_warn_only_enabled(),
-            ),
+            (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         )
 
     def unpack(self) -> Trainer:

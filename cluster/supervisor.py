@@ -17,17 +17,14 @@ from lockstep.datasets.source import Source
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.options import Options
 from lockstep.trainers.recorder import Recorder
+from lockstep.trainers.trainer import Trainer
 
 
 def supervise(
-    trainer: Shipped,
-    options: Options,
-    sources: Mapping[str, Source],
-    recorder: Recorder,
-    threads: int,
-    log: Log,
+    trainer: Trainer, options: Options, sources: Mapping[str, Source], recorder: Recorder, threads: int, log: Log
 ) -> str | None:
     """Returns what `Loop.run` did."""
+    shipped = Shipped.of(trainer)
     data = None
     failures = 0
     while placement := _wait_for_room(options, recorder):
@@ -36,9 +33,7 @@ def supervise(
                 data = data or reader.read(sources, recorder.stop_requested)  # While the workers start.
                 if data is None:
                     return None
-                return workers.run(
-                    Job(trainer, options, data, recorder.resume(), placement, threads), recorder
-                )
+                return workers.run(Job(shipped, options, data, recorder.resume(), placement, threads), recorder)
         except WorkersLost as loss:
             failures += 1
             if failures > options.max_failures:
@@ -73,9 +68,7 @@ def _wait_for_room(options: Options, recorder: Recorder) -> Placement | None:
             return Placement(room, wanted.gpus)
         busy = f"other jobs leave room for {room} of {wanted}"
         if waited > max(Duration.parse(options.hang_after).seconds, 2):
-            raise RunFailed(
-                f"After {waited:.0f} s, {busy}. End those jobs, lower workers, or raise hang_after."
-            )
+            raise RunFailed(f"After {waited:.0f} s, {busy}. End those jobs, lower workers, or raise hang_after.")
         if waited > 2 and not told:
             told = True
             recorder.display.say(f"Waiting for the cluster: {busy}.")

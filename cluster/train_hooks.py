@@ -32,6 +32,4 @@ class ReportDeaths(ray.train.UserCallback):
         self._mailbox = mailbox
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        ray.get(
-            self._mailbox.post.remote([Died({rank: str(error) for rank, error in worker_exceptions.items()})])
-        )
+        ray.get(self._mailbox.post.remote([Died({rank: str(error) for rank, error in worker_exceptions.items()})]))

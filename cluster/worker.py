@@ -12,19 +12,19 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-import cloudpickle
 import psutil
 import ray
 import ray.train
 import torch
 import torch.distributed as dist
+from ray import cloudpickle
 
 from lockstep.cluster import mailbox as mail
 from lockstep.cluster import reader
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.shipping import Shipped
 from lockstep.trainers import tracebacks
-from lockstep.trainers.events import Snapshot
+from lockstep.trainers.events import Logged, Snapshot
 from lockstep.trainers.group import Group
 from lockstep.trainers.loop import Loop, Resume
 from lockstep.trainers.options import Options
@@ -52,9 +52,7 @@ def serve(mailbox: Any) -> None:
     link = WorkerLink(mailbox, rank)
     runtime = ray.get_runtime_context()
     link.send(
-        mail.Hello(
-            rank, runtime.get_node_id(), runtime.current_actor, listener and listener.getsockname()[:2]
-        )
+        mail.Hello(rank, runtime.get_node_id(), runtime.current_actor, listener.getsockname()[:2] if listener else None)
     )
 
     if begin := link.begin.get():
@@ -82,6 +80,7 @@ class WorkerLink:
         self._mailbox = mailbox
         self._main_thread = threading.get_ident()
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._urgent = threading.Event()
         self._stop = False
         self._saved = threading.Event()
         self._saved.set()
@@ -92,6 +91,9 @@ class WorkerLink:
         if isinstance(event, Snapshot):
             self._saved.clear()
         self._outbox.put(event)
+        # Each call to Ray takes CPU time from training, so these wait for company.
+        if not isinstance(event, Logged | mail.Printed):
+            self._urgent.set()
 
     def wait_until_saved(self) -> None:
         self._saved.wait()
@@ -101,9 +103,10 @@ class WorkerLink:
 
     def _post(self) -> None:
         while True:
-            letters = [self._outbox.get()]
-            letters += [self._outbox.get() for _ in range(self._outbox.qsize())]
-            ray.get(self._mailbox.post.remote(list(map(_wrap, letters))))
+            self._urgent.wait(1.0)
+            self._urgent.clear()
+            if letters := [_wrap(self._outbox.get()) for _ in range(self._outbox.qsize())]:
+                ray.get(self._mailbox.post.remote(letters))
 
     def _listen(self) -> None:
         count = 0
@@ -159,9 +162,7 @@ def _wrap(letter: Any) -> Any:
     return letter
 
 
-def _join_group(
-    job: Job, begin: mail.Begin, rank: int, address: str, listener: socket.socket | None
-) -> Group:
+def _join_group(job: Job, begin: mail.Begin, rank: int, address: str, listener: socket.socket | None) -> Group:
     torch.set_num_threads(job.threads)
     device = torch.device("cpu")
     if job.placement.gpus:
@@ -174,12 +175,19 @@ def _join_group(
         if any(entry.address == address for entry in entries):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
     size = job.placement.workers
-    descriptor = listener.detach() if listener else None
-    store = dist.TCPStore(*begin.store, size, rank == 0, _NEVER, master_listen_fd=descriptor, use_libuv=False)
+    store: dist.Store
+    if isinstance(begin.store, str):
+        store = dist.FileStore(begin.store, size)
+        store.set_timeout(_NEVER)
+    else:
+        descriptor = listener.detach() if listener else None
+        store = dist.TCPStore(*begin.store, size, rank == 0, _NEVER, master_listen_fd=descriptor, use_libuv=False)
+    if listener:
+        listener.close()
     # NCCL refuses two ranks on one card.
     backend = "cpu:gloo,cuda:nccl" if job.placement.gpus == 1 else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
-    return Group(device, distributed=True, one_host=begin.one_host)
+    return Group(device, distributed=True, one_host=isinstance(begin.store, str))
 
 
 def _family(address: str) -> socket.AddressFamily:

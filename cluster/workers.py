@@ -1,9 +1,11 @@
 """The driver's side of a group of Ray Train workers."""
 
+import os
 import pickle
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -39,9 +41,10 @@ class Workers:
         self._placement, self._log = placement, log
         self._hellos: dict[int, mail.Hello] = {}
         self._busy = False
+        self._collecting: Any = None
         self._fit_error: BaseException | None = None
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(mail.Mailbox).remote()  # type: ignore
+        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(mail.Mailbox).remote()
         self._fit = threading.Thread(target=self._run_fit, name="lockstep-ray-train", daemon=True)
         self._fit.start()
 
@@ -50,12 +53,8 @@ class Workers:
         limit = Duration.parse(job.options.hang_after).seconds
         if not self._await_hellos(recorder, max(limit, _LEAST_SECONDS_TO_START)):
             return None
-        store = self._hellos[0].store
-        assert store
         self._busy = True
-        self._order(
-            mail.Begin(ray.put(job), store, len({hello.node for hello in self._hellos.values()}) == 1)
-        )
+        self._order(mail.Begin(ray.put(job), self._store()))
 
         watch = Watch(self._placement.workers, limit, time.monotonic())
         endings: list[str | None] = []
@@ -100,22 +99,29 @@ class Workers:
         with suppress(ray.exceptions.RayError):
             ray.kill(self._mailbox)
 
+    def _store(self) -> tuple[str, int] | str:
+        first = self._hellos[0]
+        assert first.store
+        if any(hello.node != first.node for hello in self._hellos.values()):
+            return first.store
+        # torch's TCP store would ask DNS for the name of each address, even of loopback.
+        [raylet_socket] = [node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == first.node]
+        return f"{os.path.dirname(raylet_socket)}/lockstep-{uuid.uuid4().hex}"
+
     def _await_hellos(self, recorder: Recorder, limit: float) -> bool:
         deadline = time.monotonic() + limit
         while len(self._hellos) < self._placement.workers:
             if recorder.stop_requested():
                 return False
             if time.monotonic() > deadline:
-                raise RunFailed(
-                    f"Only {len(self._hellos)} of {self._placement} started within {limit:.0f} s."
-                )
+                raise RunFailed(f"Only {len(self._hellos)} of {self._placement} started within {limit:.0f} s.")
             self._hellos |= {hello.rank: hello for hello in self._letters()}
         return True
 
     def _letters(self) -> Iterator[Any]:
         ended = not self._fit.is_alive()
         try:
-            for letter in ray.get(self._mailbox.collect.remote(0.1)):
+            for letter in self._collect():
                 if isinstance(letter, mail.Died):
                     raise self._deaths(letter.causes)
                 try:
@@ -126,6 +132,14 @@ class Workers:
             raise WorkersLost(f"the link to the workers broke: {error}") from None
         if ended:
             raise WorkersLost(f"Ray Train ended: {self._fit_error}")
+
+    def _collect(self) -> list[Any]:
+        """Waits a moment only, so that signals and failed writes are seen."""
+        self._collecting = self._collecting or self._mailbox.collect.remote()
+        if not ray.wait([self._collecting], timeout=0.1)[0]:
+            return []
+        collected, self._collecting = self._collecting, None
+        return list(ray.get(collected))
 
     def _explain(self, raised: mail.Raised) -> BaseException:
         """A rank also raises when another has died under it. Then the death is the cause."""
@@ -154,11 +168,7 @@ class Workers:
             self._log(f"rank {rank} died: {cause}")
         rank = min(causes)
         out_of_memory = "running low on memory" in causes[rank]
-        how = (
-            "Ray killed it because its node ran out of memory"
-            if out_of_memory
-            else "it crashed or was killed"
-        )
+        how = "Ray killed it because its node ran out of memory" if out_of_memory else "it crashed or was killed"
         return WorkersLost(f"the worker of rank {rank} died: {how}.")
 
     def _order(self, order: Any) -> None:
@@ -166,6 +176,7 @@ class Workers:
 
     def _run_fit(self) -> None:
         gpus = self._placement.gpus
+        callbacks: list[Any] = [train_hooks.ReportDeaths(self._mailbox)]
         try:
             with tempfile.TemporaryDirectory(prefix="lockstep-") as unused:
                 ray_internals.lean_trainer(
@@ -177,9 +188,7 @@ class Workers:
                         use_gpu=bool(gpus),
                         resources_per_worker={"GPU": gpus} if gpus else {"CPU": 1},
                     ),
-                    run_config=ray.train.RunConfig(
-                        storage_path=unused, callbacks=[train_hooks.ReportDeaths(self._mailbox)]
-                    ),
+                    run_config=ray.train.RunConfig(storage_path=unused, callbacks=callbacks),
                 ).fit()
         except Exception as error:
             self._fit_error = error

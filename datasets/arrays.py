@@ -17,9 +17,7 @@ class Arrays(Source):
     """Columns of equal length: NumPy arrays, tensors or lists."""
 
     def __init__(self, arrays: Mapping[str, Any], where: str) -> None:
-        self._block = {
-            name: _column(values, f"Column {name!r} of {where}") for name, values in arrays.items()
-        }
+        self._block = {name: _column(values, f"Column {name!r} of {where}") for name, values in arrays.items()}
         lengths = {name: len(column) for name, column in self._block.items()}
         if len(set(lengths.values())) > 1:
             raise Refused(f"The columns of {where} differ in length: {lengths}. Give each one entry per row.")

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from lockstep.datasets.errors import Refused
 
-Column = np.ndarray | pa.Array
+Column: TypeAlias = np.ndarray | pa.Array
 Block = dict[str, Column]
 """Consecutive rows of a data set."""
 
@@ -28,9 +29,7 @@ def join(blocks: Sequence[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
     return {
-        name: (np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)(
-            [b[name] for b in blocks]
-        )
+        name: (np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)([b[name] for b in blocks])
         for name, first in blocks[0].items()
     }
 

@@ -67,9 +67,7 @@ class Feed:
         """This rank's share of one pass in stored order. Each row goes to exactly one rank."""
         cuts = share(self._data.rows, *self._seat)
         for at in range(0, len(cuts), self._per_gather):
-            yield from self._gather(
-                [(cut, np.arange(cut.start, cut.stop)) for cut in cuts[at : at + self._per_gather]]
-            )
+            yield from self._gather([(cut, np.arange(cut.start, cut.stop)) for cut in cuts[at : at + self._per_gather]])
 
     def _gather(self, wanted: list[tuple[Cut, np.ndarray]]) -> Iterator[MicroBatch]:
         if not wanted:

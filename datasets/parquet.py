@@ -49,9 +49,7 @@ class Parquet(Source):
         for path in _list_files(self._filesystem, root):
             with _open(self._filesystem, path) as file:
                 if file.metadata.num_rows:
-                    self._check_columns(
-                        file.schema_arrow, [columns] if isinstance(columns, str) else columns, path
-                    )
+                    self._check_columns(file.schema_arrow, [columns] if isinstance(columns, str) else columns, path)
                     self._paths.append(path)
                     self._groups += _row_groups(file, path, list(self._kinds))
         self.rows = sum(group.rows for group in self._groups)
@@ -81,12 +79,14 @@ class Parquet(Source):
         return f"{checksum:08x}"
 
     def parts(self) -> list[Piece]:
+        # Gathering a batch visits every block, so large data gets larger blocks instead of more.
+        target = max(_BLOCK_BYTES, min(sum(group.size for group in self._groups) // 128, 16 * _BLOCK_BYTES))
         pieces, groups, size = [], [], 0
         for group in self._groups:
             groups.append(group)
             size += group.size
-            if size >= _BLOCK_BYTES or group is self._groups[-1]:
-                reader = partial(_read_groups, self._filesystem, groups, list(self._kinds))
+            if size >= target or group is self._groups[-1]:
+                reader = partial(_read_groups, self._filesystem, groups, list(self._kinds), 2 * target)
                 pieces.append(Piece(sum(g.rows for g in groups), size, reader, is_local(self._filesystem)))
                 groups, size = [], 0
         return pieces
@@ -126,15 +126,13 @@ def _row_groups(file: pq.ParquetFile, path: str, names: list[str]) -> Iterator[_
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
         # A lower bound: encoding shrinks the stored size, and a decoded value takes a byte at least.
-        size = sum(
-            max(chunk.total_uncompressed_size, chunk.num_values) for chunk in map(group.column, leaves)
-        )
+        size = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in map(group.column, leaves))
         if group.num_rows:
             yield _RowGroup(path, number, group.num_rows, max(size, 1))
 
 
 def _read_groups(
-    filesystem: fs.FileSystem, groups: list[_RowGroup], names: list[str]
+    filesystem: fs.FileSystem, groups: list[_RowGroup], names: list[str], block_bytes: int
 ) -> Iterator[cols.Block]:
     slices, size = [], 0
     for group in groups:
@@ -144,7 +142,7 @@ def _read_groups(
                 slices.append(cols.from_arrow(batch, group.path))
                 cols.check_alike([slices[0], slices[-1]], group.path)
                 size += cols.count_bytes(slices[-1])
-                if size >= 2 * _BLOCK_BYTES:
+                if size >= block_bytes:
                     yield cols.join(slices)
                     slices, size = [], 0
     if slices:

@@ -56,17 +56,11 @@ class Resident:
         ordered = rows[places]
         edges = np.searchsorted(ordered, self._starts)
         return [
-            (
-                self._blocks[i],
-                ordered[edges[i] : edges[i + 1]] - self._starts[i],
-                places[edges[i] : edges[i + 1]],
-            )
-            for i in np.flatnonzero(np.diff(edges))
+            (self._blocks[i], ordered[edges[i] : edges[i + 1]] - self._starts[i], places[edges[i] : edges[i + 1]])
+            for i in np.flatnonzero(np.diff(edges)).tolist()
         ]
 
-    def _tensor(
-        self, name: str, groups: list[tuple[Block, np.ndarray, np.ndarray]], count: int
-    ) -> torch.Tensor:
+    def _tensor(self, name: str, groups: list[tuple[Block, np.ndarray, np.ndarray]], count: int) -> torch.Tensor:
         # torch allocates, because BLAS rounds differently for differently aligned inputs.
         shape = (count, *self._blocks[0][name].shape[1:])
         tensor = torch.empty(shape, dtype=self._dtypes[name], pin_memory=self._device.type == "cuda")

@@ -26,9 +26,7 @@ def _as_source(name: Any, value: Any) -> Source:
     if isinstance(value, Mapping):
         value = Arrays(value, f"the {name!r} data")
     if not isinstance(value, Source):
-        raise Refused(
-            f"The {name!r} data is a {type(value).__name__}. Give ls.read(path) or a dict of arrays."
-        )
+        raise Refused(f"The {name!r} data is a {type(value).__name__}. Give ls.read(path) or a dict of arrays.")
     if not value.rows:
         raise Refused(f"The {name!r} data has no rows.")
     return value

@@ -1,7 +1,7 @@
 """Keeps buffers, such as batch-norm statistics, independent of how the batch is spread.
 
 Every micro-batch sees the buffers as they were when the step began. The step leaves them as
-micro-batch 0 did, on every rank, unless it is skipped.
+micro-batch 0 did, on every rank, unless it is skipped. Evaluation leaves them as they are.
 """
 
 from collections.abc import Iterator
@@ -42,7 +42,12 @@ class Buffers:
         if number == 0:
             torch._foreach_copy_(self._after_parts, self._live())
         if not last:
-            torch._foreach_copy_(self._live(), self._before_parts)
+            self.put_back()
+
+    @torch.no_grad()
+    def put_back(self) -> None:
+        """Undo whatever has changed since `begin`."""
+        torch._foreach_copy_(self._live(), self._before_parts)
 
     @torch.no_grad()
     def end(self, updated: bool | Tensor) -> None:

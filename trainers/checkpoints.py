@@ -95,7 +95,8 @@ class Checkpoint:
 def folders(run: Folder) -> list[Folder]:
     """The checkpoint folders of a run, whole or not, oldest first."""
     root = run / "checkpoints"
-    steps = {int(match[1]): name for name in root.entries() if (match := re.fullmatch(r"step-(\d+)", name))}
+    names = [name for name, size in root.entries().items() if size is None]
+    steps = {int(match[1]): name for name in names if (match := re.fullmatch(r"step-(\d+)", name))}
     return [root / name for _, name in sorted(steps.items())]
 
 
@@ -109,9 +110,7 @@ def write(run: Folder, snapshot: Snapshot, history_rows: int, same_step: Checkpo
         "history_rows": history_rows,
         "files": files,
     }
-    folder.write(
-        MANIFEST, json.dumps({"manifest": manifest, "crc32": _checksum_of(manifest)}, indent=1).encode()
-    )
+    folder.write(MANIFEST, json.dumps({"manifest": manifest, "crc32": _checksum_of(manifest)}, indent=1).encode())
     return Checkpoint(folder)
 
 

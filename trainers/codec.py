@@ -63,36 +63,23 @@ def unpack_model(read: Callable[[str], bytes]) -> dict[str, Any]:
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     layout = torch.contiguous_format
-    return {
-        name: t.detach().to("cpu", copy=True, memory_format=layout).contiguous()
-        for name, t in tensors.items()
-    }
+    return {name: t.detach().to("cpu", copy=True, memory_format=layout).contiguous() for name, t in tensors.items()}
 
 
 def _encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
     def each(items: Any) -> list[Any]:
         return [_encode(item, f"{where}[{i}]", tensors) for i, item in enumerate(items)]
 
-    if isinstance(value, Tensor) or (
-        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
-    ):
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"):
         name = str(len(tensors))
         tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-        return {
-            "tensor"
-            if isinstance(value, Tensor)
-            else "array"
-            if isinstance(value, np.ndarray)
-            else "scalar": name
-        }
+        return {"tensor" if isinstance(value, Tensor) else "array" if isinstance(value, np.ndarray) else "scalar": name}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
         return each(value)
     if isinstance(value, Mapping):
-        pairs = [
-            [_encode(k, where, tensors), _encode(v, f"{where}[{k!r}]", tensors)] for k, v in value.items()
-        ]
+        pairs = [[_encode(k, where, tensors), _encode(v, f"{where}[{k!r}]", tensors)] for k, v in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     if isinstance(value, deque):
         return {"deque": [each(value), value.maxlen]}

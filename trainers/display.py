@@ -27,9 +27,7 @@ class Display:
         self._printed_at = -math.inf
         self._live: Live | None = None
         console = Console()
-        self._console = (
-            console if sys.stdout.isatty() and console.is_interactive and not console.is_jupyter else None
-        )
+        self._console = console if sys.stdout.isatty() and console.is_interactive and not console.is_jupyter else None
 
     def say(self, line: str) -> None:
         """Print a line as it is, never as markup."""
@@ -42,13 +40,9 @@ class Display:
         if isinstance(event, Advanced):
             self._advance(event)
         elif isinstance(event, Logged) and "train" not in event.splits:
-            metrics = {
-                metric_key(s, name): v for s, values in event.splits.items() for name, v in values.items()
-            }
+            metrics = {metric_key(s, name): v for s, values in event.splits.items() for name, v in values.items()}
             speed = "" if self._console else f"  |  train {self._status()}"
-            self._say_plain(
-                f"epoch {round(event.epoch, 2):<4g} {self._steps()}  {format_metrics(metrics)}{speed}"
-            )
+            self._say_plain(f"epoch {round(event.epoch, 2):<4g} {self._steps()}  {format_metrics(metrics)}{speed}")
 
     def close(self) -> None:
         if self._live:

@@ -24,9 +24,7 @@ class Duration:
     @classmethod
     def parse(cls, text: Any, *, work: bool = True, time: bool = True) -> "Duration":
         units = (_WORK if work else {}) | ({unit: unit for unit in _SECONDS} if time else {})
-        match = re.fullmatch(
-            r"\s*(\d*\.?\d+(?:e\d\d?)?)\s*([a-z]+?)s?\s*", str(text).lower().replace("_", "")
-        )
+        match = re.fullmatch(r"\s*(\d*\.?\d+(?:e\d\d?)?)\s*([a-z]+?)s?\s*", str(text).lower().replace("_", ""))
         if not match or match[2] not in units:
             examples = ["'10ep'", "'500step'", "'64000sample'"] * work + ["'30s'", "'10min'", "'2h'"] * time
             raise ValueError(f"write a number and its unit, like {', '.join(examples)}")

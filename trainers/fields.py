@@ -5,6 +5,7 @@ import inspect
 import json
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -43,10 +44,8 @@ class Field:
     def parse(self, text: str) -> Any:
         """A value typed on the command line, in the first reading that the field's type accepts."""
         readings: list[Any] = [None] if text.lower() in ("none", "null") else []
-        try:
+        with suppress(ValueError):
             readings.append(json.loads(text))
-        except ValueError:
-            pass
         for reading in (*readings, text, text.split(",") if text else []):
             try:
                 return self.check(reading)
@@ -56,7 +55,8 @@ class Field:
 
     def _adapter(self) -> TypeAdapter[Any]:
         # Wrapped, because pydantic refuses a config for a bare dataclass or model.
-        return TypeAdapter(Annotated[self.kind, ""], config=ConfigDict(arbitrary_types_allowed=True))
+        kind: Any = Annotated[self.kind, ""]
+        return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
 
 
 def own_field_names(cls: type) -> list[str]:

@@ -25,15 +25,22 @@ class Group:
         shared = self.size > 1 and one_host and hasattr(os, "memfd_create")
         self._memory = SharedMemory(self.rank, self.size, self.gather) if shared else None
 
-    def start_sum(self, tensor: torch.Tensor) -> Future[torch.Tensor]:
-        """Begin to replace a flat tensor with its sum over all ranks."""
+    def start_sum(self, *tensors: torch.Tensor) -> Future[torch.Tensor]:
+        """Begin to replace flat tensors with their sums over all ranks. Gives the last, once all are done."""
         self.meetings += 1
-        if self.distributed and not (self._memory and tensor.is_cpu):
-            return dist.all_reduce(tensor, async_op=True).get_future().then(lambda done: done.value()[0])
+        if self.distributed and not (self._memory and tensors[0].is_cpu):
+            *others, last = [dist.all_reduce(tensor, async_op=True).get_future() for tensor in tensors]
+
+            def finish(done: Future[list[torch.Tensor]]) -> torch.Tensor:
+                for other in others:
+                    other.wait()
+                return done.value()[0]
+
+            return last.then(finish)
         if self._memory:
-            self._memory.sum(tensor)
+            self._memory.sum(*tensors)
         future: Future[torch.Tensor] = Future()
-        future.set_result(tensor)
+        future.set_result(tensors[-1])
         return future
 
     def broadcast(self, tensor: torch.Tensor) -> None:
@@ -61,9 +68,7 @@ class Group:
         if self.size == 1:
             return dict(totals)
         if self.any(not totals.keys() <= set(self._names)):
-            self._names = list(
-                dict.fromkeys(self._names + [n for names in self.gather([*totals]) for n in names])
-            )
+            self._names = list(dict.fromkeys(self._names + [n for names in self.gather([*totals]) for n in names]))
         if not self._names:
             return {}
         rows = [(name in totals, *totals.get(name, (0, 0))) for name in self._names]
@@ -73,7 +78,3 @@ class Group:
             for name, (present, total, count) in zip(self._names, summed.view(-1, 3).tolist(), strict=True)
             if present
         }
-
-    def close(self) -> None:
-        if self._memory:
-            self._memory.close()

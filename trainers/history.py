@@ -89,15 +89,11 @@ def _read_file(folder: Folder, name: str) -> pa.Table:
     try:
         return pq.ParquetFile(pa.BufferReader(folder.read(name))).read(use_threads=False)
     except pa.ArrowException as error:
-        raise LockstepError(
-            f"{folder}/{name} is damaged ({error}). Delete it to go on without its values."
-        ) from None
+        raise LockstepError(f"{folder}/{name} is damaged ({error}). Delete it to go on without its values.") from None
 
 
 def _table(rows: list[Row]) -> pa.Table:
-    return pa.Table.from_arrays(
-        [_array([row[i] for row in rows], f.type) for i, f in enumerate(SCHEMA)], schema=SCHEMA
-    )
+    return pa.Table.from_arrays([_array([row[i] for row in rows], f.type) for i, f in enumerate(SCHEMA)], schema=SCHEMA)
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:

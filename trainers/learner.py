@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lockstep.datasets.errors import Refused, RunFailed
@@ -30,9 +29,7 @@ class Learner:
         owned = set(self.modules.parameters())
         self._loose = [parameter for parameter in self.parameters if parameter not in owned]
         if not any(parameter.requires_grad for parameter in self.updater.parameters):
-            raise Refused(
-                "None of the optimizer's parameters requires a gradient, so there is nothing to train."
-            )
+            raise Refused("None of the optimizer's parameters requires a gradient, so there is nothing to train.")
 
         if group.size > 1:
             for tensor in (*self.parameters, *self.modules.buffers()):
@@ -66,13 +63,9 @@ class Learner:
             )
         names = {_plain(name): name for name in self.model.state_dict()}
         try:
-            self.model.load_state_dict(
-                {names.get(name, name): value for name, value in state["model"].items()}
-            )
+            self.model.load_state_dict({names.get(name, name): value for name, value in state["model"].items()})
         except RuntimeError as error:
-            raise Refused(
-                f"The model no longer fits the checkpoint. Undo that, or use another dir.\n{error}"
-            ) from None
+            raise Refused(f"The model no longer fits the checkpoint. Undo that, or use another dir.\n{error}") from None
         for parameter, saved in zip(self._loose, state["loose_parameters"], strict=True):
             parameter.detach().copy_(saved)
         resized = total_steps != self.trainer.progress.total_steps
@@ -97,22 +90,12 @@ class Learner:
         }
 
     def _all_modules(self) -> nn.Module:
-        others = {
-            f"self_{name}": value
-            for name, value in vars(self.trainer).items()
-            if isinstance(value, nn.Module)
-        }
+        others = {f"self_{name}": value for name, value in vars(self.trainer).items() if isinstance(value, nn.Module)}
         return nn.ModuleDict({"model": self.model, **others})
 
     def _weights(self) -> dict[str, Tensor]:
-        named = self.modules.state_dict() | {
-            f"parameter {i} of the optimizer": p for i, p in enumerate(self._loose)
-        }
-        return {
-            name: value
-            for name, value in named.items()
-            if isinstance(value, Tensor) and value.is_floating_point()
-        }
+        named = self.modules.state_dict() | {f"parameter {i} of the optimizer": p for i, p in enumerate(self._loose)}
+        return {name: value for name, value in named.items() if isinstance(value, Tensor) and value.is_floating_point()}
 
 
 def is_stateful(value: Any) -> bool:

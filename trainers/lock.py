@@ -101,9 +101,7 @@ class Lock:
         return holder, float(renewed or 0)
 
     def _in_use(self) -> Refused:
-        return Refused(
-            f"{self._folder} is in use: another start is running there. Stop it, or use another dir."
-        )
+        return Refused(f"{self._folder} is in use: another start is running there. Stop it, or use another dir.")
 
 
 def _try_flock(descriptor: int, kind: int) -> bool:

@@ -28,7 +28,7 @@ from lockstep.trainers.stepper import Outcome, Stepper
 from lockstep.trainers.trainer import Progress, Trainer
 
 MOST_SKIPS_IN_A_ROW = 20
-_REPORT_SECONDS = 0.25
+_REPORT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,13 @@ class Loop:
     """One rank's part in a run."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        options: Options,
-        data: Mapping[str, Sequence[Block]],
-        group: Group,
-        link: Link,
+        self, trainer: Trainer, options: Options, data: Mapping[str, Sequence[Block]], group: Group, link: Link
     ) -> None:
         assert trainer.micro_batch is not None
         self._trainer, self._group, self._link = trainer, group, link
         sets = {name: Resident(blocks, name, group.device) for name, blocks in data.items()}
         self._padding = {name: rows.padding() for name, rows in sets.items()}
-        self._feeds = {
-            name: Feed(rows, trainer.micro_batch, group.rank, group.size) for name, rows in sets.items()
-        }
+        self._feeds = {name: Feed(rows, trainer.micro_batch, group.rank, group.size) for name, rows in sets.items()}
         self._order = Order(sets["train"].rows, trainer.batch_size, trainer.seed)
         self._total = Duration.parse(trainer.train_for).steps(self._order)
         self._log_every, self._eval_every, self._save_every = map(
@@ -78,10 +71,7 @@ class Loop:
     def run(self, resume: Resume | None) -> str | None:
         """Train to the end, and say what ended it. None means that a stop was requested."""
         device = self._group.device
-        with (
-            generators.borrowed(self._trainer.seed, device),
-            precision.matmuls(self._trainer.precision, device),
-        ):
+        with generators.borrowed(self._trainer.seed, device), precision.matmuls(self._trainer.precision, device):
             vars(self._trainer)["_progress"] = Progress(0, self._total, self._order)
             self._learner = Learner(self._trainer, self._group)
             if resume:
@@ -138,9 +128,7 @@ class Loop:
         self._report(time.perf_counter())
         results = None if stop else self._evaluate(stepper)
         self._standing.owes_evaluation = results is None
-        metrics = {
-            metric_key(split, k): v for split, values in (results or {}).items() for k, v in values.items()
-        }
+        metrics = {metric_key(split, k): v for split, values in (results or {}).items() for k, v in values.items()}
         if results:
             if self._monitor:
                 self._check_monitor(results[self._monitor.split])
@@ -154,11 +142,10 @@ class Loop:
     def _evaluate(self, stepper: Stepper) -> dict[str, dict[str, float]] | None:
         """The metrics of each evaluation set, or None if a stop was requested."""
         results = {}
-        self._learner.model.eval()
         for split in [name for name in self._feeds if name != "train"]:
             sums: Sums = {}
             cut_short = False
-            with torch.no_grad():
+            with stepper.evaluating():
                 for micro_batch in self._feeds[split].once():
                     if cut_short := self._link.stop_requested():
                         break
@@ -166,7 +153,6 @@ class Loop:
             if self._group.any(cut_short):
                 return None
             results[split] = means(self._group.sum_totals(read_back([sums])))
-        self._learner.model.train()
         return results
 
     def _read_outcomes(self) -> None:
@@ -199,9 +185,7 @@ class Loop:
         self._report_at = now + _REPORT_SECONDS
         step = self._standing.step
         self._send(
-            Advanced(
-                step, self._order.samples_after(step), self._loss, self._standing.skipped, now, self._waited
-            )
+            Advanced(step, self._order.samples_after(step), self._loss, self._standing.skipped, now, self._waited)
         )
 
     def _log(self) -> None:

@@ -30,12 +30,8 @@ class Mean:
         """The mean of the values where `mask` is not zero. A mask of fewer dimensions covers the first ones."""
         if mask is None:
             return cls(values, values.numel())
-        if mask.ndim > values.ndim or any(
-            m not in (1, v) for m, v in zip(mask.shape, values.shape, strict=False)
-        ):
-            raise Refused(
-                f"A mask of shape {list(mask.shape)} does not fit values of shape {list(values.shape)}."
-            )
+        if mask.ndim > values.ndim or any(m not in (1, v) for m, v in zip(mask.shape, values.shape, strict=False)):
+            raise Refused(f"A mask of shape {list(mask.shape)} does not fit values of shape {list(values.shape)}.")
         keep = mask.bool().reshape(*mask.shape, *[1] * (values.ndim - mask.ndim)).expand_as(values)
         return cls(values.masked_fill(~keep, 0), keep)
 
@@ -92,7 +88,7 @@ def refuse_bare_loss(outputs: Mapping[str, Any], padding: str) -> None:
         )
 
 
-def read_back(steps: Iterable[Sums]) -> dict[str, tuple[float, float]]:
+def read_back(steps: Iterable[Mapping[str, tuple[Number, Number]]]) -> dict[str, tuple[float, float]]:
     """Add up sums on the host. Whatever is on a GPU comes over in one transfer."""
     entries = [(name, pair) for sums in steps for name, pair in sums.items()]
     numbers = iter(to_floats([number for _, pair in entries for number in pair]))

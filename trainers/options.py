@@ -13,9 +13,7 @@ RESERVED = ("compile", "shard", "deterministic", "fork")
 
 
 def _workers(value: Any) -> int | tuple[int, int]:
-    ends = (
-        value.split("..") if isinstance(value, str) else value if isinstance(value, tuple | list) else [value]
-    )
+    ends = value.split("..") if isinstance(value, str) else value if isinstance(value, tuple | list) else [value]
     if len(ends) not in (1, 2) or not all(str(end).isdecimal() for end in ends):
         raise ValueError("give a number of workers, or a range such as 1..4")
     least, most = int(ends[0]), int(ends[-1])
@@ -34,9 +32,7 @@ class Options:
     """The keyword arguments of `ls.fit`."""
 
     dir: Annotated[
-        str | None,
-        BeforeValidator(_location),
-        "the run directory, a path or URI; a new one under runs/ if unset",
+        str | None, BeforeValidator(_location), "the run directory, a path or URI; a new one under runs/ if unset"
     ] = None
     workers: Annotated[
         int | tuple[int, int], BeforeValidator(_workers), "how many workers, or a range such as 1..4"

@@ -26,9 +26,7 @@ def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[st
 
     trainer = copy.copy(given)
     attributes = vars(trainer)
-    attributes.update(
-        copy.deepcopy({name: value for name, value in attributes.items() if is_stateful(value)})
-    )
+    attributes.update(copy.deepcopy({name: value for name, value in attributes.items() if is_stateful(value)}))
     _check_fields(trainer)
     with generators.borrowed(trainer.seed):
         sources = as_sources(trainer.build_data())
@@ -48,11 +46,7 @@ def check_monitor(trainer: Trainer, splits: list[str]) -> None:
     if split not in evaluated and not unasked:
         raise Refused(
             f"monitor={trainer.monitor!r} needs an evaluation set named {split!r}, and build_data returns none. "
-            + (
-                f"{suggest(split, evaluated)} Write monitor='set/metric:min' for it."
-                if evaluated
-                else "Add it."
-            )
+            + (f"{suggest(split, evaluated)} Write monitor='set/metric:min' for it." if evaluated else "Add it.")
         )
 
 

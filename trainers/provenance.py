@@ -24,13 +24,9 @@ def describe(trainer: Trainer, options: Options, sources: Mapping[str, Source]) 
         fields={name: recorded(name, getattr(trainer, name)) for name in trainer_fields(type(trainer))},
         # A URI may hold credentials, and a directory may move.
         options={name: recorded(name, value) for name, value in vars(options).items() if name != "dir"},
-        data={
-            name: {"rows": source.rows, "fingerprint": source.fingerprint()}
-            for name, source in sources.items()
-        },
+        data={name: {"rows": source.rows, "fingerprint": source.fingerprint()} for name, source in sources.items()},
         code=_code_checksums(type(trainer)),
-        versions={"python": platform.python_version()}
-        | {n: version(n) for n in ("lockstep", "torch", "pyarrow")},
+        versions={"python": platform.python_version()} | {n: version(n) for n in ("lockstep", "torch", "pyarrow")},
     )
 
 

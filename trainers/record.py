@@ -36,9 +36,7 @@ class Record:
             raise Refused(f"{run} is not a run: it has no {NAME}.") from None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Refused(f"{run} is not a run: its {NAME} is damaged, or another program's.") from None
-        raise Refused(
-            f"{run} has format {version}, and this Lockstep reads up to {FORMAT}. Upgrade Lockstep."
-        )
+        raise Refused(f"{run} has format {version}, and this Lockstep reads up to {FORMAT}. Upgrade Lockstep.")
 
     def write(self, run: Folder) -> None:
         stored = {"product": "lockstep", "format": FORMAT, **dataclasses.asdict(self)}

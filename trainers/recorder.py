@@ -71,7 +71,7 @@ class Recorder:
         """The latest checkpoint, once any that is being written is whole."""
         self.wait_until_saved()
         latest = self._keeper.latest
-        return latest and Resume(latest.standing, latest.read_all())
+        return Resume(latest.standing, latest.read_all()) if latest else None
 
     def close(self) -> None:
         """Finish writing."""
@@ -114,9 +114,7 @@ class Recorder:
 
     def _save(self, snapshot: Snapshot) -> None:
         self._flush()  # A checkpoint must never be ahead of the history.
-        self._keeper.save(
-            snapshot, self._history.rows, self._record.fields["monitor"], self._record.options["keep"]
-        )
+        self._keeper.save(snapshot, self._history.rows, self._record.fields["monitor"], self._record.options["keep"])
 
     def _flush(self) -> None:
         self._lock.check()

@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import GradBucket
@@ -58,9 +58,7 @@ class Replicas(Alone):
         self._late_wishes: tuple[Tensor, torch.cuda.Event] | None = None
         with warnings.catch_warnings(action="ignore"):
             # The module holds no buffers (see Buffers), and every rank already has rank 0's weights.
-            self._ddp = DistributedDataParallel(
-                _Calls(parameters), gradient_as_bucket_view=True, init_sync=False
-            )
+            self._ddp = DistributedDataParallel(_Calls(parameters), gradient_as_bucket_view=True, init_sync=False)
         self._ddp.register_comm_hook(None, self._sum_bucket)
 
         # DDP regroups its buckets after the first pass, which would make the first step of a resumed
@@ -70,17 +68,30 @@ class Replicas(Alone):
         for parameter in parameters:
             chain = _Touch.apply(chain, parameter)
         self._ddp(lambda: chain).backward()
-        self._notes.wait()
+
+    def begin(self, sums: Sums, wishes: Wishes) -> None:
+        super().begin(sums, wishes)
+        self._notes: Tensor | None = None
 
     def accumulate(self, forward: Forward, last: bool) -> None:
-        with nullcontext() if last else self._ddp.no_sync():
-            loss = self._ddp(forward)
-            (_Touch.apply(loss, *self._parameters) if last else loss).backward()
+        if not last:
+            with self._ddp.no_sync():
+                self._ddp(forward).backward()
+            return
+        # DDP waits for every parameter, so those that the pass leaves out are touched. Where there
+        # is a gradient already, the pass would not show whether it did.
+        earlier = [parameter for parameter in self._parameters if parameter.grad is not None]
+        loss = self._ddp(forward)
+        (_Touch.apply(loss, *earlier) if earlier else loss).backward()
+        if self._notes is None:
+            left_out = [parameter for parameter in self._parameters if parameter.grad is None]
+            _Touch.apply(self._nothing(), *left_out).backward()
 
     def agree(self) -> Agreement:
-        if "loss" not in self._sums:  # This rank had no rows.
+        if self._notes is None:  # This rank had no rows.
             self.accumulate(self._nothing, last=True)
-        notes = self._notes.wait()
+        notes = self._notes
+        assert notes is not None
         if self._unused:
             # A parameter that no rank used has no gradient, as in one process, and so does not decay.
             for parameter, users in zip(self._parameters, notes[4:].tolist(), strict=True):
@@ -93,7 +104,8 @@ class Replicas(Alone):
 
     def _sum_bucket(self, _: None, bucket: GradBucket) -> Future[Tensor]:
         if bucket.is_last():
-            self._notes = self._group.start_sum(self._write_notes())
+            self._notes = self._write_notes()
+            return self._group.start_sum(self._notes, bucket.buffer())
         return self._group.start_sum(bucket.buffer())
 
     def _write_notes(self) -> Tensor:
@@ -102,7 +114,7 @@ class Replicas(Alone):
         self._unused = not all(used)
         loss = self._sums.get("loss", (0.0, 0.0))
         on_host = [0.0 if isinstance(number, Tensor) else number for number in loss]
-        notes = torch.tensor([*on_host, *self._wishes, *used], dtype=torch.float64, device="cpu")
+        notes = torch.from_numpy(np.array([*on_host, *self._wishes, *used], np.float64))
         if self._group.device.type == "cuda":
             notes = notes.pin_memory().to(self._group.device, non_blocking=True)
             for place, number in enumerate(loss):

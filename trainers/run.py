@@ -76,9 +76,7 @@ class Run:
     def best(self) -> Checkpoint | None:
         """The whole checkpoint with the best value of `monitor`, if any has one."""
         by_step = {checkpoint.step: checkpoint for checkpoint in self.checkpoints}
-        steps = ranked(
-            {step: checkpoint.metrics for step, checkpoint in by_step.items()}, self.fields["monitor"]
-        )
+        steps = ranked({step: checkpoint.metrics for step, checkpoint in by_step.items()}, self.fields["monitor"])
         return self._first_whole(by_step[step] for step in steps)
 
     def _first_whole(self, candidates: Iterable[Checkpoint]) -> Checkpoint | None:

@@ -15,6 +15,8 @@ _SLOT_BYTES = 2 << 20
 # Waking from a blocking call costs more than a small step, so a rank polls this long before it blocks.
 _POLL_SECONDS = 0.002
 
+_Posted = tuple[torch.Tensor, tuple[torch.Tensor, ...]]
+
 
 class SharedMemory:
     """Every rank adds the same values in rank order, so all get the same bits.
@@ -38,35 +40,43 @@ class SharedMemory:
         # Two sets of slots take turns: a rank can be at most one meeting ahead of another.
         self._slots = memory.view(2, size, _SLOT_BYTES)
         self._turn = 0
-        self._views: dict[tuple[int, torch.dtype, int], tuple[torch.Tensor, ...]] = {}
+        self._views: dict[tuple[int, int, torch.dtype, int], tuple[torch.Tensor, ...]] = {}
 
-    def sum(self, tensor: torch.Tensor) -> None:
-        """Replace a flat tensor with its sum over all ranks."""
-        for part in (
-            tensor.split(_SLOT_BYTES // tensor.itemsize) if tensor.nbytes > _SLOT_BYTES else (tensor,)
-        ):
-            slots = self._next_slots(part)
-            slots[self._rank].copy_(part)
-            self._meet()
-            if self._size == 2:
+    def sum(self, *tensors: torch.Tensor) -> None:
+        """Replace flat tensors with their sums over all ranks, in as few meetings as they fit in."""
+        posted: list[_Posted] = []
+        offset = 0
+        for tensor in tensors:
+            for part in tensor.split(_SLOT_BYTES // tensor.itemsize) if tensor.nbytes > _SLOT_BYTES else (tensor,):
+                if offset + part.nbytes > _SLOT_BYTES:
+                    self._add_up(posted)
+                    posted, offset = [], 0
+                slots = self._slots_for(part, offset)
+                slots[self._rank].copy_(part)
+                posted.append((part, slots))
+                offset += -(-part.nbytes // 64) * 64
+        self._add_up(posted)
+
+    def _add_up(self, posted: list[_Posted]) -> None:
+        self._turn ^= 1
+        self._meet()
+        if self._size == 2:
+            for part, slots in posted:
                 part.add_(slots[1 - self._rank])  # Either order of two gives the same bits.
-                continue
-            # Each rank adds up one stripe, so that its work does not grow with the number of ranks.
+            return
+        # Each rank adds up one stripe, so that its work does not grow with the number of ranks.
+        for _, slots in posted:
             first, *others = (slot.tensor_split(self._size)[self._rank] for slot in slots)
             for other in others:
                 first.add_(other)
-            self._meet()
+        self._meet()
+        for part, slots in posted:
             part.copy_(slots[0])
 
-    def close(self) -> None:
-        for peer in self._peers.values():
-            peer.close()
-
-    def _next_slots(self, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        self._turn ^= 1
-        key = (self._turn, like.dtype, like.nbytes)
+    def _slots_for(self, part: torch.Tensor, offset: int) -> tuple[torch.Tensor, ...]:
+        key = (self._turn, offset, part.dtype, part.nbytes)
         if key not in self._views:
-            self._views[key] = self._slots[self._turn, :, : like.nbytes].view(like.dtype).unbind()
+            self._views[key] = self._slots[self._turn, :, offset : offset + part.nbytes].view(part.dtype).unbind()
         return self._views[key]
 
     def _meet(self) -> None:

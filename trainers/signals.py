@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM as requests to save and stop."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -41,7 +42,10 @@ class Signals:
         # SIGTERM often comes twice, to the process and to its group, and SIGKILL follows it anyway.
         if self.received is not None and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.received = self.received or number
+        if self.received is None:
+            self.received = number
+            # Not print, whose buffer the interrupted code may be using.
+            os.write(2, b"\nStopping after this step, to save. Ctrl-C now ends the run without saving.\n")
 
 
 def _in_main_thread() -> bool:

@@ -1,6 +1,7 @@
 """One training step, and one evaluation of a micro-batch."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -64,9 +65,7 @@ class Stepper:
 
         self._check_trainable()
         agreed = self._replicas.agree()
-        updated = self._learner.updater.apply(
-            _correction(share.batch_rows, agreed.loss_count), agreed.loss_total
-        )
+        updated = self._learner.updater.apply(_correction(share.batch_rows, agreed.loss_count), agreed.loss_total)
         for buffers in self._buffers:
             buffers.end(updated)
         self._learner.set_step(step + 1)
@@ -76,19 +75,33 @@ class Stepper:
                 self._trainer.after_update(self._learner.model)
         return Outcome(updated, sums, agreed.wishes)
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for the model and for the Trainer's other modules. Each gets its own mode back."""
+        modules = self._learner.modules
+        modes = [(module, module.training) for module in modules.modules()]
+        modules.eval()
+        for buffers in self._buffers:
+            buffers.begin()
+        with torch.no_grad():
+            yield
+        modules.train()
+        for module, training in modes:
+            module.training = training
+
     def evaluate(self, split: str, micro_batch: MicroBatch, sums: Sums) -> None:
         """Add one micro-batch's metrics to `sums`. Its random numbers are the same at every evaluation."""
         seed_all(derive(self._trainer.seed, f"evaluate {split}", micro_batch.number), self._device)
         self._call("eval_step", split, micro_batch, sums)
+        for buffers in self._buffers:
+            buffers.put_back()
 
     def _forward(self, micro_batch: MicroBatch, batch_rows: int, sums: Sums) -> Tensor:
         return loss_to_minimise(self._call("step", "train", micro_batch, sums), micro_batch.rows, batch_rows)
 
     def _call(self, method: str, split: str, micro_batch: MicroBatch, sums: Sums) -> dict[str, Tensor]:
         with autocast(self._trainer.precision, self._device):
-            outputs: dict[str, Tensor] = getattr(self._trainer, method)(
-                self._learner.model, micro_batch.columns
-            )
+            outputs: dict[str, Tensor] = getattr(self._trainer, method)(self._learner.model, micro_batch.columns)
         add_outputs(sums, outputs, micro_batch.rows, method)
         if padding := self._padding[split]:
             refuse_bare_loss(outputs, padding)

@@ -25,9 +25,7 @@ class Folder:
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "Folder":
         filesystem, path = locate(location)
-        return cls(
-            filesystem, path, "" if is_local(filesystem) else str(location).partition("://")[0] + "://"
-        )
+        return cls(filesystem, path, "" if is_local(filesystem) else str(location).partition("://")[0] + "://")
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.filesystem, f"{self.path}/{name}", self.scheme)
@@ -108,9 +106,7 @@ def writing(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunFailed(
-            f"Cannot write {what}: {error.strerror or error}. Fix that, or choose another dir."
-        ) from None
+        raise RunFailed(f"Cannot write {what}: {error.strerror or error}. Fix that, or choose another dir.") from None
 
 
 def _sync(folder: str) -> None:

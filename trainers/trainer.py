@@ -53,18 +53,14 @@ class Trainer:
 
     train_for: Annotated[Work, "how long to train, in ep, step or sample"] = "10ep"
     batch_size: Annotated[PositiveInt, "rows per step, over all workers"] = 128
-    micro_batch: Annotated[
-        PositiveInt | None, "rows per forward pass; batch_size over the workers if unset"
-    ] = None
+    micro_batch: Annotated[PositiveInt | None, "rows per forward pass; batch_size over the workers if unset"] = None
     lr: Annotated[float, Limits(ge=0, allow_inf_nan=False), "the learning rate"] = 1e-3
-    seed: Annotated[
-        int, Limits(ge=0, lt=2**63), "decides the initial weights, the order of rows and dropout"
-    ] = 0
+    seed: Annotated[int, Limits(ge=0, lt=2**63), "decides the initial weights, the order of rows and dropout"] = 0
     clip: Annotated[Annotated[float, Limits(gt=0)] | None, "the largest norm of the whole gradient"] = None
     precision: Annotated[Literal["fp32", "tf32", "bf16"], "fp32, tf32 or bf16"] = "fp32"
-    monitor: Annotated[
-        Annotated[str, AfterValidator(_monitor)] | None, "the metric that picks the best checkpoint"
-    ] = "loss:min"
+    monitor: Annotated[Annotated[str, AfterValidator(_monitor)] | None, "the metric that picks the best checkpoint"] = (
+        "loss:min"
+    )
     patience: Annotated[PositiveInt | None, "stop after this many evaluations with no improvement"] = None
     eval_every: Annotated[Work, "how often to evaluate and save"] = "1ep"
     description: Annotated[str, "a note stored with the run"] = ""
@@ -160,14 +156,10 @@ def _check_names(cls: type[Trainer]) -> None:
             raise Refused(f"{where} is named like a method of the Trainer. Rename it.")
         if name not in inherited and name not in cls.__annotations__:
             for nearest in difflib.get_close_matches(name, inherited, n=1, cutoff=0.85):
-                raise Refused(
-                    f"{where} is not a field. Did you mean {nearest!r}? If not, give it a type annotation."
-                )
+                raise Refused(f"{where} is not a field. Did you mean {nearest!r}? If not, give it a type annotation.")
     for name in own_field_names(Trainer):
         if _is_method(vars(cls).get(name)):
-            raise Refused(
-                f"The method {cls.__name__}.{name} is named like a field of the Trainer. Rename it."
-            )
+            raise Refused(f"The method {cls.__name__}.{name} is named like a field of the Trainer. Rename it.")
 
 
 def _is_method(value: Any) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lockstep.datasets.errors import Refused
+from lockstep.trainers.fused import Shortcut, fuse
 from lockstep.trainers.means import Number
 from lockstep.trainers.trainer import Trainer, overrides
 
@@ -24,17 +25,12 @@ class Updater:
     def __init__(self, trainer: Trainer, model: torch.nn.Module, device: torch.device) -> None:
         self.optimizer = trainer.build_optimizer(model)
         if not isinstance(self.optimizer, Optimizer):
-            raise Refused(
-                f"build_optimizer returned a {type(self.optimizer).__name__}, not a torch optimizer."
-            )
-        self.parameters = [
-            parameter for group in self.optimizer.param_groups for parameter in group["params"]
-        ]
-        fused = _fuse(self.optimizer, self.parameters, device)
+            raise Refused(f"build_optimizer returned a {type(self.optimizer).__name__}, not a torch optimizer.")
+        self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        fused = fuse(self.optimizer, device)
+        self._step = Shortcut(self.optimizer)
         self.schedule = trainer.build_schedule(self.optimizer)
-        if isinstance(self.schedule, ReduceLROnPlateau) or not hasattr(
-            self.schedule or self.optimizer, "step"
-        ):
+        if isinstance(self.schedule, ReduceLROnPlateau) or not hasattr(self.schedule or self.optimizer, "step"):
             raise Refused(
                 f"build_schedule returned a {type(self.schedule).__name__}. "
                 "Return a torch scheduler whose step() takes no metric."
@@ -45,10 +41,7 @@ class Updater:
         self._updates = 0
         # A fused optimizer can skip an update on the GPU, unless Python code must know whether it did.
         self._skips_on_device = (
-            fused
-            and device.type == "cuda"
-            and self.schedule is None
-            and not overrides(trainer, "after_update")
+            fused and device.type == "cuda" and self.schedule is None and not overrides(trainer, "after_update")
         )
 
     @property
@@ -63,12 +56,11 @@ class Updater:
             torch._foreach_mul_(gradients, scale)
         finite = self._check_and_clip(gradients, loss)
         if isinstance(finite, Tensor) and self._skips_on_device:
-            self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
-            self.optimizer.step()
+            self._step((~finite).float())
             return finite
         if not finite:
             return False
-        self.optimizer.step()
+        self._step(None)
         self._advance_schedule()
         return True
 
@@ -88,11 +80,9 @@ class Updater:
         new one is run up to here instead; `replay` is told each update's number.
         """
         if (self.schedule is None) != (state["schedule"] is None):
-            raise Refused(
-                "build_schedule was added or removed since the checkpoint. Undo that, or use another dir."
-            )
+            raise Refused("build_schedule was added or removed since the checkpoint. Undo that, or use another dir.")
         saved = state["optimizer"]
-        keys = _IMPLEMENTATION
+        keys: tuple[str, ...] = _IMPLEMENTATION
         if self.schedule is not None and replay is not None:
             self._replay(state, replay)
             keys = tuple({key for group in self.optimizer.param_groups for key in group} - {"params"})
@@ -106,11 +96,7 @@ class Updater:
         # Checkpoints are contiguous, and fused kernels assume that state is laid out like its parameter.
         for parameter, values in self.optimizer.state.items():
             for key, value in values.items():
-                if (
-                    isinstance(value, Tensor)
-                    and value.shape == parameter.shape
-                    and not parameter.is_contiguous()
-                ):
+                if isinstance(value, Tensor) and value.shape == parameter.shape and not parameter.is_contiguous():
                     values[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
     def _check_and_clip(self, gradients: list[Tensor], loss: Number) -> bool | Tensor:
@@ -139,25 +125,3 @@ class Updater:
                 "With this train_for, the schedule gives other learning rates for the steps already done. "
                 "Keep train_for as it was, or start anew in another dir."
             )
-
-
-def _fuse(optimizer: Optimizer, parameters: list[Tensor], device: torch.device) -> bool:
-    """Switch to torch's fused kernels, unless the user chose an implementation. Says whether they are in use."""
-    groups = optimizer.param_groups
-    dtypes = (torch.float32, torch.float64) + (
-        (torch.bfloat16, torch.float16) if device.type == "cuda" else ()
-    )
-    if (
-        type(optimizer) not in (Adam, AdamW, SGD)
-        or any(g["fused"] is False or g["foreach"] is not None or g["differentiable"] for g in groups)
-        or any(g.get("dampening") for g in groups)
-        or any(parameter.dtype not in dtypes or parameter.device != device for parameter in parameters)
-    ):
-        return False
-    for group in groups:
-        group["fused"] = True
-        # Fused SGD would otherwise leave these uninitialised when it skips the first update.
-        for parameter in group["params"] if group.get("momentum") else ():
-            if parameter.requires_grad:
-                optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
-    return True

@@ -43,9 +43,7 @@ def _run(trainer_class: type[Trainer], defaults: Mapping[str, Any], arguments: S
 
     def how_to_resume(dir: str) -> str:
         rest = [argument for argument in arguments if not argument.startswith("dir=")]
-        return "run: " + shlex.join(
-            [*sys.orig_argv[: len(sys.orig_argv) - len(arguments)], *rest, f"dir={dir}"]
-        )
+        return "run: " + shlex.join([*sys.orig_argv[: len(sys.orig_argv) - len(arguments)], *rest, f"dir={dir}"])
 
     from lockstep.fitting import start
 
@@ -59,9 +57,7 @@ def _parse(arguments: Sequence[str], known: Mapping[str, Field]) -> dict[str, An
         if not equals or name.startswith("-"):
             meant = name.lstrip("-").replace("-", "_")
             example = f"{meant}={text or 'VALUE'}" if meant in known else "lr=3e-4"
-            raise Refused(
-                f"{argument!r} is not of the form name=value, like {example}. --help lists the names."
-            )
+            raise Refused(f"{argument!r} is not of the form name=value, like {example}. --help lists the names.")
         if name not in known:
             raise Refused(f"There is no field or option {name!r}. {suggest(name, known)}")
         values[name] = known[name].parse(text)

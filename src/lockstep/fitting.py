@@ -1,5 +1,6 @@
 """`ls.fit`: from a Trainer and options to a finished run."""
 
+import re
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -46,7 +47,8 @@ def start(given: Trainer, options: Options, how_to_resume: Callable[[str], str])
         signals = Signals()
         finished = _Start(trainer, options, sources, folder, new).run(launcher, lock, signals)
     if not finished:
-        print(f"To resume, {how_to_resume(options.dir or format_path(str(folder)))}", flush=True)
+        without_credentials = re.sub(r"(?<=://)[^@]*@", "...@", options.dir or format_path(str(folder)))
+        print(f"To resume, {how_to_resume(without_credentials)}", flush=True)
         signals.leave()
     return Run(folder)
 
@@ -70,7 +72,7 @@ class _Start:
         trainer.micro_batch, remark = continuation.choose_micro_batch(
             trainer.batch_size,
             trainer.micro_batch,
-            self._old and self._old.fields["micro_batch"],
+            self._old.fields["micro_batch"] if self._old else None,
             options.worker_range[1],
         )
         new.fields["micro_batch"] = trainer.micro_batch
@@ -110,18 +112,14 @@ class _Start:
 
         latest = self._keeper.latest
         if not ending or not latest:
-            self._display.say(
-                f"Stopped, and saved at step {latest.step}." if latest else "Stopped before any step."
-            )
+            self._display.say(f"Stopped, and saved at step {latest.step}." if latest else "Stopped before any step.")
             return False
         self._summarise(f"{ending} at step {latest.step}, after {format_time(time.monotonic() - began)}.")
         return True
 
     def _compare(self, old: Record) -> None:
         not_shorter = self._total >= Duration.parse(old.fields["train_for"]).steps(self._order)
-        if changes := continuation.rewrites(
-            old, self._record, provenance.defaults(self._trainer), not_shorter
-        ):
+        if changes := continuation.rewrites(old, self._record, provenance.defaults(self._trainer), not_shorter):
             raise Refused(
                 f"{self._folder} holds a run whose past these changes would rewrite:\n  "
                 + "\n  ".join(changes)

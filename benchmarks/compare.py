@@ -1,0 +1,124 @@
+"""Runs Lockstep and its peers in turn, several times, and prints how many times faster Lockstep is."""
+
+import argparse
+import gzip
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+HERE = Path(__file__).absolute().parent
+TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
+
+
+class Contestant(NamedTuple):
+    title: str
+    arguments: str
+    against: str | None = None
+    devices: tuple[str, ...] = ("cpu",)
+
+
+CONTESTANTS = {
+    "lockstep-2": Contestant("Lockstep, 2 workers", "with_lockstep.py 2"),
+    "ray": Contestant("Ray Train + Ray Data, 2 workers", "with_ray.py stream", "lockstep-2"),
+    "ray-materialized": Contestant("the same, data materialized", "with_ray.py materialize", "lockstep-2"),
+    "lightning-2": Contestant("Lightning DDP, 2 workers", "with_lightning.py 2", "lockstep-2"),
+    "torchrun": Contestant("torchrun, hand-tuned, 2 workers", f"{TORCHRUN} with_torch.py", "lockstep-2"),
+    "lockstep-1": Contestant("Lockstep, 1 process", "with_lockstep.py 1", None, ("cpu", "cuda")),
+    "lightning-1": Contestant("Lightning, 1 process", "with_lightning.py 1", "lockstep-1", ("cpu", "cuda")),
+    "loop": Contestant("hand-tuned loop, 1 process", "with_torch.py", "lockstep-1", ("cpu", "cuda")),
+    "graph": Contestant("hand-captured CUDA graph", "with_torch.py graph", "lockstep-1", ("cuda",)),
+}
+
+
+class Result(NamedTuple):
+    epoch: float
+    whole: float
+    accuracy: float
+
+
+def write_parquet(source, data):
+    """Fashion-MNIST (Zalando Research, MIT licence) in files of 10,000 rows."""
+    for split, prefix in (("train", "train"), ("val", "t10k")):
+        images = gzip.decompress((source / f"{prefix}-images-idx3-ubyte.gz").read_bytes())
+        labels = gzip.decompress((source / f"{prefix}-labels-idx1-ubyte.gz").read_bytes())
+        pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28)
+        table = pa.table(
+            {
+                "image": pa.FixedShapeTensorArray.from_numpy_ndarray(pixels),
+                "label": np.frombuffer(labels, np.uint8, offset=8).astype(np.int64),
+            }
+        )
+        (data / split).mkdir()
+        for start in range(0, len(table), 10_000):
+            pq.write_table(table.slice(start, 10_000), data / split / f"{start:05d}.parquet")
+
+
+def measure(contestant, model, device, data):
+    with tempfile.TemporaryDirectory() as out:
+        settings = {"DATA": data, "OUT": out, "MODEL": model, "DEVICE": device}
+        environment = os.environ | {f"BENCHMARK_{name}": str(value) for name, value in settings.items()}
+        environment["PYTHONPATH"] = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
+        log = Path(out, "output")
+        with log.open("w") as output:
+            began = time.time()
+            command = [sys.executable, *contestant.arguments.split()]
+            done = subprocess.run(command, cwd=HERE, env=environment, stdout=output, stderr=output, timeout=900)
+            whole = time.time() - began
+        if done.returncode:
+            sys.exit(f"{contestant.title} failed:\n{log.read_text()[-4000:]}")
+        epochs = [json.loads(line) for line in Path(out, "epochs.jsonl").read_text().splitlines()]
+    steady = median(b["time"] - a["time"] for a, b in pairwise(epochs))
+    return Result(steady, whole, epochs[-1]["accuracy"])
+
+
+def print_table(model, results):
+    print(f"\n| {model} | steady epoch | whole process | accuracy | Lockstep per epoch | Lockstep in all |")
+    print("|---|---|---|---|---|---|")
+    for name, rounds in results.items():
+        contestant = CONTESTANTS[name]
+        epoch, whole, accuracy = map(median, zip(*rounds, strict=True))
+        cells = [contestant.title, f"{epoch:.2f} s", f"{whole:.1f} s", f"{accuracy:.3f}", "", ""]
+        if contestant.against in results:
+            pairs = list(zip(rounds, results[contestant.against], strict=True))
+            for column in (0, 1):
+                ratios = [theirs[column] / ours[column] for theirs, ours in pairs]
+                cells[4 + column] = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=["mlp", "cnn"], default=["mlp", "cnn"])
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    options = parser.parse_args()
+    if not options.source.is_dir():
+        sys.exit(f"There is no {options.source}. Install Debian's dataset-fashion-mnist, or give --source.")
+
+    names = [name for name in options.only if options.device in CONTESTANTS[name].devices]
+    with tempfile.TemporaryDirectory() as data:
+        write_parquet(options.source, Path(data))
+        for model in options.models:
+            results = {name: [] for name in names}
+            for number in range(options.rounds):
+                for name in names:
+                    results[name].append(result := measure(CONTESTANTS[name], model, options.device, data))
+                    print(f"round {number + 1}, {name}: {result.epoch:.2f} s, {result.whole:.1f} s", file=sys.stderr)
+            print_table(model, results)
+
+
+if __name__ == "__main__":
+    main()

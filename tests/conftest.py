@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_outside_cluster():
+    """Tests never join a cluster that happens to run on this machine."""
+    os.environ["RAY_ADDRESS"] = "local"
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A Ray with 4 CPUs for a whole module. On it, even one worker is a Ray Train worker."""
+    from lockstep.cluster import session
+
+    with session.embedded(4, 0, lambda line: None):
+        yield

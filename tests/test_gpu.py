@@ -1,0 +1,97 @@
+"""What only a GPU can show."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, stopping_at, values
+
+import lockstep as ls
+
+pytestmark = pytest.mark.gpu
+
+
+class Checked(Toy):
+    """Has a masked loss, a bad step and batch norm. Between two logs, the host may never wait for the card."""
+
+    norm = True
+    clip = 1.0
+    micro_batch = 4
+    sgd: bool = False
+
+    def build_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), 0.1, 0.9) if self.sgd else super().build_optimizer(model)
+
+    def step(self, model, batch):
+        losses = torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
+        bad = math.nan if model.training and self.progress.step in (0, 7) else 0
+        return {
+            "loss": ls.Mean.of(losses + bad, mask=batch["id"] % 3 > 0),
+            "cuda": batch["x"].is_cuda,
+            "nccl": dist.is_initialized() and "nccl" in dist.get_backend(),
+        }
+
+
+def forbid_waiting():
+    """In this process, a step that makes the host wait for the card raises."""
+    from lockstep.trainers.stepper import Stepper
+
+    train = Stepper.train
+
+    def strict(self, step, *arguments):
+        torch.cuda.set_sync_debug_mode("error" if step else "default")
+        try:
+            return train(self, step, *arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return Stepper, "train", strict
+
+
+@pytest.mark.parametrize("sgd", [False, True])
+def test_the_card_gives_the_weights_of_the_cpu_and_no_step_waits_for_it(sgd, monkeypatch):
+    expected = fit_here(Checked(sgd=sgd))
+    monkeypatch.setattr(*forbid_waiting())
+    run = ls.fit(Checked(sgd=sgd))
+    assert run.metrics["cuda"] == 1
+    assert values(run, "train", "skipped") == [(15, 2)]
+    assert_close(run.latest.weights(), expected.latest.weights(), 1e-6)
+
+
+def test_a_stopped_run_resumes_bit_for_bit():
+    trainer = stopping_at(Everything, 6)
+    with pytest.raises(KeyboardInterrupt):
+        ls.fit(trainer(), dir="r")
+    assert_same_run(ls.fit(trainer(), dir="r"), ls.fit(Everything()))
+
+
+def test_a_checkpoint_moves_between_cpu_and_gpu():
+    for device, length in (("cuda", "1ep"), ("cpu", "2ep"), ("cuda", "3ep")):
+        run = ls.fit(Toy(train_for=length), device=device, dir="r")
+    assert_close(run.latest.weights(), plain_loop(Toy(), 15), 1e-6)
+
+
+def test_one_ray_worker_on_nccl_with_no_step_that_waits():
+    from lockstep.cluster import session
+
+    class Strict(Checked):
+        def build_model(self):
+            setattr(*forbid_waiting())
+            return super().build_model()
+
+    with session.embedded(2, torch.cuda.device_count(), lambda line: None):
+        run = ls.fit(Strict(), save_every="0.001s", max_failures=0)
+    assert (run.metrics["cuda"], run.metrics["nccl"]) == (1, 1)
+    assert_close(run.latest.weights(), fit_here(Checked()).latest.weights(), 1e-6)
+
+
+def test_two_ray_workers_share_a_card_on_gloo():
+    run = ls.fit(Checked(), workers=2, gpu_share=0.5, max_failures=0)
+    assert (run.metrics["cuda"], run.metrics["nccl"]) == (1, 0)
+    assert_close(run.latest.weights(), fit_here(Checked()).latest.weights(), 1e-6)
+
+
+def test_more_workers_than_cards_is_refused():
+    with pytest.raises(ls.Refused, match=f"this machine has {torch.cuda.device_count()}"):
+        ls.fit(Toy(), workers=torch.cuda.device_count() + 1)

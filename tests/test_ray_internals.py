@@ -1,0 +1,52 @@
+"""One test for each use of Ray's non-public parts, so that an upgrade of Ray shows which has moved."""
+
+import os
+import sys
+import time
+
+import psutil
+import pytest
+import ray
+
+from lockstep.cluster import ray_internals
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def test_the_head_is_on_loopback_lean_and_in_other_process_groups():
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    assert {"gcs_server", "raylet"} <= {child.name() for child in children}
+    assert all(os.getpgid(child.pid) != os.getpgid(0) for child in children)
+    commands = " ".join(" ".join(child.cmdline()[:3]) for child in children)
+    assert "dashboard.py" not in commands and "monitor.py" not in commands
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
+def test_workers_are_forked_with_their_own_environment():
+    @ray.remote
+    def look():
+        import sys
+
+        return "torch._dynamo" in sys.modules, os.environ.get("GIVEN")
+
+    assert ray.get(look.options(runtime_env={"env_vars": {"GIVEN": "yes"}}).remote()) == (True, "yes")
+    assert ray.get(look.options(runtime_env={"py_executable": f"{sys.executable} -u"}).remote()) == (False, None)
+
+
+def test_the_notice_of_a_dead_worker_is_diverted(capfd):
+    lines = []
+    with ray_internals.messages_to(lines.append):
+        with pytest.raises(ray.exceptions.WorkerCrashedError):
+            ray.get(ray.remote(max_retries=0)(lambda: os._exit(1)).remote())
+        deadline = time.monotonic() + 30
+        while not lines and time.monotonic() < deadline:
+            time.sleep(0.05)
+    assert "A worker died" in lines[0]
+    assert "A worker died" not in "".join(capfd.readouterr())
+
+
+def test_the_trainer_has_no_unused_helpers():
+    names = {type(callback).__name__ for callback in ray_internals.lean_trainer(print)._create_default_callbacks()}
+    assert "AcceleratorSetupCallback" in names
+    assert not names & {"DatasetsCallback", "PlacementGroupCleanerCallback"}
