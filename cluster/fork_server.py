@@ -39,9 +39,14 @@ def running() -> Iterator[Server]:
         address = os.path.join(private, "socket")
         listener.bind(address)
         listener.listen(128)
+        settings = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            # An import that asks whether there is a GPU must not initialise CUDA, which no child could then use.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        }
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | settings,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],

@@ -67,16 +67,6 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Files:
-    """The `Contents` of a checkpoint that a worker has encoded."""
-
-    encoded: dict[str, bytes]
-
-    def files(self) -> dict[str, bytes]:
-        return self.encoded
-
-
-@dataclass(frozen=True)
 class Printed:
     rank: int
     line: str

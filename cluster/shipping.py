@@ -20,6 +20,7 @@ class Shipped:
     pickled: bytes
     working_directory: str
     import_path: list[str]
+    arguments: list[str]
     default_dtype: torch.dtype
     matmul_precision: str
     deterministic: tuple[bool, bool]
@@ -30,6 +31,7 @@ class Shipped:
             _pickled(trainer),
             os.getcwd(),
             [os.path.abspath(folder) for folder in sys.path],
+            sys.argv,
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
             (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
@@ -39,6 +41,7 @@ class Shipped:
         with suppress(OSError):  # Another host may not have it.
             os.chdir(self.working_directory)
         sys.path[:] = dict.fromkeys(self.import_path + sys.path)
+        sys.argv = self.arguments
         torch.set_default_dtype(self.default_dtype)
         torch.set_float32_matmul_precision(self.matmul_precision)
         if self.deterministic[0]:

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -157,9 +157,7 @@ class _Lines(io.TextIOBase):
 
 def _wrap(letter: Any) -> Any:
     """A checkpoint goes through the object store, so that the mailbox never holds its bytes."""
-    if isinstance(letter, Snapshot):
-        return ray.put(replace(letter, contents=mail.Files(letter.contents.files())))
-    return letter
+    return ray.put(letter) if isinstance(letter, Snapshot) else letter
 
 
 def _join_group(job: Job, begin: mail.Begin, rank: int, address: str, listener: socket.socket | None) -> Group:

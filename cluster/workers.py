@@ -8,7 +8,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import ray
@@ -55,7 +54,14 @@ class Workers:
             return None
         self._busy = True
         self._order(mail.Begin(ray.put(job), self._store()))
+        if job.resume:
+            job.resume.files.clear()  # Ray has them now.
+        try:
+            return self._follow(recorder, limit)
+        finally:
+            recorder.drain()  # A checkpoint is written out of Ray's memory, so Ray must outlast the write.
 
+    def _follow(self, recorder: Recorder, limit: float) -> str | None:
         watch = Watch(self._placement.workers, limit, time.monotonic())
         endings: list[str | None] = []
         stop_sent = False
@@ -75,7 +81,7 @@ class Workers:
                     recorder.send(letter)
                     watch.moved(time.monotonic())
                     if isinstance(letter, Snapshot):
-                        recorder.when_saved(partial(self._order, mail.SAVED))
+                        recorder.when_saved(self._confirm_saved)
             recorder.check()
             if recorder.stop_requested() and not stop_sent:
                 stop_sent = True
@@ -170,6 +176,10 @@ class Workers:
         out_of_memory = "running low on memory" in causes[rank]
         how = "Ray killed it because its node ran out of memory" if out_of_memory else "it crashed or was killed"
         return WorkersLost(f"the worker of rank {rank} died: {how}.")
+
+    def _confirm_saved(self) -> None:
+        if ray.is_initialized():  # Otherwise the call would start a new Ray.
+            self._order(mail.SAVED)
 
     def _order(self, order: Any) -> None:
         self._mailbox.order.remote(order)

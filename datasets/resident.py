@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from lockstep.datasets.columns import Block, check_alike, count_bytes, count_rows
@@ -75,6 +76,7 @@ class Resident:
     def _list(self, name: str, groups: list[tuple[Block, np.ndarray, np.ndarray]], count: int) -> list[Any]:
         out: list[Any] = [None] * count
         for block, rows, places in groups:
-            for place, value in zip(places.tolist(), block[name].take(rows).to_pylist(), strict=True):
+            column: pa.Array = block[name]
+            for place, value in zip(places.tolist(), column.take(rows).to_pylist(), strict=True):
                 out[place] = value
         return out

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -224,9 +225,21 @@ def test_state_comes_back_as_it_was():
         "scalar": np.float32(0.1),
     }
     arrays = {"array": np.arange(4).reshape(2, 2).T, "tensor": torch.ones(2, dtype=torch.bfloat16)}
-    back = codec.unpack(codec.pack(state | arrays).files())
+    back = codec.unpack({name: file.tobytes() for name, file in codec.pack(state | arrays).items()})
     assert np.array_equal(back.pop("array"), arrays["array"]) and torch.equal(back.pop("tensor"), arrays["tensor"])
     assert repr(back) == repr(state)
+
+
+def test_the_safetensors_library_reads_every_kind_of_tensor_back():
+    tensors = {
+        "odd bytes": torch.ones(3, dtype=torch.bool),
+        "empty": torch.ones(0, 2),
+        "scalar": torch.tensor(7),
+        "strided": torch.arange(6.0).view(2, 3).T.half(),
+        "é": torch.ones(1, dtype=torch.float64).expand(2),
+    }
+    Path("file").write_bytes(codec.pack({"model": tensors})[codec.MODEL])
+    torch.testing.assert_close(safetensors.torch.load_file("file"), tensors, rtol=0, atol=0)
 
 
 def test_state_that_cannot_be_saved_is_refused_before_training():

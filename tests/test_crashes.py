@@ -31,9 +31,11 @@ PROGRAM = """
             return super().step(model, batch)
 
     def fsync(descriptor, fsync=os.fsync):
-        if os.environ.get("KILL_WRITING", "never") in os.readlink(f"/proc/self/fd/{descriptor}"):
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        if os.environ.get("KILL_WRITING", "never") in path:
             os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(3 * (os.environ.get("SLOW_WRITING", "never") in path))
         fsync(descriptor)
 
     os.fsync = fsync
@@ -49,7 +51,10 @@ def start(*arguments, **env):
 def undisturbed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("undisturbed"))
-        start("dir=r").finish()
+        # The last checkpoint is still being written when the workers are done.
+        script = start("dir=r", SLOW_WRITING="step-000020/.model")
+        assert len(script.finish().splitlines()) == 10
+        assert script.left_behind() == []
         return ls.Run("r")
 
 

@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from lockstep.datasets.errors import LockstepError
 from lockstep.trainers.events import Snapshot
 from lockstep.trainers.standing import Standing
@@ -81,6 +83,11 @@ class Checkpoint:
     def read_all(self) -> dict[str, bytes]:
         return {name: self.read(name) for name in self._manifest["files"]}
 
+    def verify(self) -> None:
+        """Check every file against the manifest."""
+        for name in self._manifest["files"]:
+            self.read(name)
+
     def check_sizes(self) -> None:
         """The check that needs no file to be read."""
         sizes = self.folder.entries()
@@ -103,7 +110,7 @@ def folders(run: Folder) -> list[Folder]:
 def write(run: Folder, snapshot: Snapshot, history_rows: int, same_step: Checkpoint | None) -> Checkpoint:
     """Write a checkpoint. If the step has one, as after a stop in mid-evaluation, only its manifest changes."""
     folder = run / "checkpoints" / f"step-{snapshot.standing.step:06d}"
-    files = same_step._manifest["files"] if same_step else _write_files(folder, snapshot.contents.files())
+    files = same_step._manifest["files"] if same_step else _write_files(folder, snapshot.files)
     manifest = {
         "standing": dataclasses.asdict(snapshot.standing),
         "metrics": dict(snapshot.metrics),
@@ -120,13 +127,13 @@ def delete(folder: Folder) -> None:
     folder.delete_all()
 
 
-def _write_files(folder: Folder, files: Mapping[str, bytes]) -> dict[str, dict[str, int]]:
+def _write_files(folder: Folder, files: Mapping[str, np.ndarray]) -> dict[str, dict[str, int]]:
     for name, data in files.items():
-        folder.write(name, data)
-    return {name: _describe(data) for name, data in files.items()}
+        folder.write(name, data.data)
+    return {name: _describe(data.data) for name, data in files.items()}
 
 
-def _describe(data: bytes) -> dict[str, int]:
+def _describe(data: bytes | memoryview) -> dict[str, int]:
     return {"bytes": len(data), "crc32": zlib.crc32(data)}
 
 

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,38 +17,25 @@ MODEL, TENSORS, TREE = "model.safetensors", "state.safetensors", "state.json"
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-@dataclass(frozen=True)
-class Packed:
-    """A state on the CPU, split into the model's tensors, the other tensors, and the tree that holds them."""
-
-    model: dict[str, Tensor]
-    tensors: dict[str, Tensor]
-    tree: Any
-
-    def files(self) -> dict[str, bytes]:
-        return {
-            MODEL: safetensors.torch.save(self.model, {"format": "pt"}),
-            TENSORS: safetensors.torch.save(self.tensors),
-            TREE: json.dumps(self.tree).encode(),
-        }
-
-
-def pack(state: Mapping[str, Any]) -> Packed:
-    """Copy a state. Tied weights are stored under each name, so that the file loads into a plain model."""
+def pack(state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The files of a state, as bytes. Tied weights are stored under each name, so that a plain model loads them."""
     model = {name: value for name, value in state["model"].items() if isinstance(value, Tensor)}
     extra = {name: value for name, value in state["model"].items() if name not in model}
     tensors: dict[str, Tensor] = {}
-    tree = _encode({**state, "model": extra}, "state", tensors)
-    return Packed(_copies(model), _copies(tensors), tree)
+    tree = json.dumps(_encode({**state, "model": extra}, "state", tensors))
+    return {MODEL: _safetensors(model), TENSORS: _safetensors(tensors), TREE: np.frombuffer(tree.encode(), np.uint8)}
 
 
 def check(state: Mapping[str, Any]) -> None:
     """Refuse a state that could not be saved, without the cost of copying it."""
-    _encode(state, "state", {})
+    tensors: dict[str, Tensor] = {}
+    _encode(state, "state", tensors)
+    for tensor in tensors.values():
+        _dtype_name(tensor.dtype)
 
 
 def unpack(files: Mapping[str, bytes]) -> dict[str, Any]:
-    """The state that `Packed.files` holds."""
+    """The state that `pack` was given."""
     state: dict[str, Any] = _decode(json.loads(files[TREE]), safetensors.torch.load(files[TENSORS]))
     state["model"] = safetensors.torch.load(files[MODEL]) | state["model"]
     return state
@@ -61,9 +48,32 @@ def unpack_model(read: Callable[[str], bytes]) -> dict[str, Any]:
     return {**safetensors.torch.load(read(MODEL)), **_decode(extra, tensors)}
 
 
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    layout = torch.contiguous_format
-    return {name: t.detach().to("cpu", copy=True, memory_format=layout).contiguous() for name, t in tensors.items()}
+def _safetensors(tensors: Mapping[str, Tensor]) -> np.ndarray:
+    """Copies each tensor once, straight to its place in the file. The library's own way takes three copies."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    size = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # Keeps each one aligned.
+        offsets = [size, size := size + tensor.nbytes]
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    start = 8 + len(text)
+    file = np.empty(start + size, np.uint8)
+    file[:start] = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+    body = torch.from_numpy(file)[start:]
+    for name, tensor in tensors.items():
+        first, last = header[name]["data_offsets"]
+        body[first:last].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return file
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    try:
+        [(_, stored)] = safetensors.deserialize(safetensors.torch.save({"": torch.empty(1, dtype=dtype, device="cpu")}))
+    except KeyError:
+        raise Refused(f"A checkpoint cannot hold tensors of {dtype}, which safetensors does not know.") from None
+    return str(stored["dtype"])
 
 
 def _encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:

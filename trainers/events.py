@@ -7,6 +7,8 @@ outlives its run cannot write into the next.
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from lockstep.trainers.ranking import Metrics
 from lockstep.trainers.standing import Standing
 
@@ -41,18 +43,14 @@ class Logged:
     splits: dict[str, dict[str, float]]
 
 
-class Contents(Protocol):
-    def files(self) -> dict[str, bytes]:
-        """The files of a checkpoint, by name. May be slow, so it is called behind the loop."""
-
-
 @dataclass(frozen=True)
 class Snapshot:
     """A checkpoint to write."""
 
     standing: Standing
     metrics: Metrics
-    contents: Contents
+    files: dict[str, np.ndarray]
+    """The bytes of each, in a form that Ray passes on without copying."""
 
 
 Event = Started | Advanced | Logged | Snapshot

@@ -28,7 +28,7 @@ class Group:
     def start_sum(self, *tensors: torch.Tensor) -> Future[torch.Tensor]:
         """Begin to replace flat tensors with their sums over all ranks. Gives the last, once all are done."""
         self.meetings += 1
-        if self.distributed and not (self._memory and tensors[0].is_cpu):
+        if self.distributed and (tensors[0].is_cuda or (self.size > 1 and not self._memory)):
             *others, last = [dist.all_reduce(tensor, async_op=True).get_future() for tensor in tensors]
 
             def finish(done: Future[list[torch.Tensor]]) -> torch.Tensor:

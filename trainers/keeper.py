@@ -21,7 +21,7 @@ class Keeper:
         for folder in reversed(checkpoints.folders(run)):
             try:
                 checkpoint = Checkpoint(folder)
-                checkpoint.read_all()  # Older ones too: a damaged best must not push out a whole one.
+                checkpoint.verify()  # Older ones too: a damaged best must not push out a whole one.
                 self._whole[checkpoint.step] = checkpoint
             except Damaged as damage:
                 self._broken.append((folder, damage))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lockstep.datasets.errors import Refused, RunFailed
@@ -43,8 +44,8 @@ class Learner:
         """Move `trainer.progress`."""
         vars(self.trainer)["_progress"] = dataclasses.replace(self.trainer.progress, step=step)
 
-    def snapshot(self) -> codec.Packed:
-        """A copy of the whole state, which training can no longer change."""
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """The files of a checkpoint: a copy of the whole state, which training can no longer change."""
         for name, tensor in self._weights().items():
             if not _is_finite(tensor, name in self._may_be_infinite):
                 raise RunFailed(

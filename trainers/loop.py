@@ -211,6 +211,7 @@ class Loop:
 
     def _restore(self, resume: Resume) -> None:
         self._learner.restore(codec.unpack(resume.files), resume.standing.total_steps)
+        resume.files.clear()  # They would otherwise stay in memory for the whole run.
         self._learner.set_step(resume.standing.step)
         self._standing = copy.deepcopy(resume.standing)
         self._standing.total_steps = self._total

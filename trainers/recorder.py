@@ -62,6 +62,10 @@ class Recorder:
         """Call back, from the writing thread, once all that was sent so far is written."""
         self._submit(callback)
 
+    def drain(self) -> None:
+        """Wait until all that was sent so far is written, or has failed."""
+        self._submit(lambda: None).result()
+
     def check(self) -> None:
         """Raise if a write has failed."""
         if self._failure:

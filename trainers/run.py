@@ -20,6 +20,7 @@ class Run:
 
     def __init__(self, dir: str | os.PathLike[str] | Folder) -> None:
         self._folder = dir if isinstance(dir, Folder) else Folder.at(dir)
+        self._verified: set[Checkpoint] = set()
         Record.read(self._folder)
 
     def __repr__(self) -> str:
@@ -82,7 +83,9 @@ class Run:
     def _first_whole(self, candidates: Iterable[Checkpoint]) -> Checkpoint | None:
         for checkpoint in candidates:
             try:
-                checkpoint.read_all()
+                if checkpoint not in self._verified:
+                    checkpoint.verify()
+                    self._verified.add(checkpoint)
                 return checkpoint
             except Damaged as damage:
                 self._warn(damage)

@@ -48,7 +48,7 @@ class Folder:
             data: bytes = stream.read()
         return data
 
-    def write(self, name: str, data: bytes | pa.Buffer) -> None:
+    def write(self, name: str, data: bytes | memoryview | pa.Buffer) -> None:
         """Put a file in place in one move, and make sure that it survives a power cut."""
         path = f"{self.path}/{name}"
         with writing(f"{self}/{name}"):
