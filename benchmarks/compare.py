@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from models import MODELS
 
 HERE = Path(__file__).absolute().parent
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
@@ -38,6 +39,8 @@ CONTESTANTS = {
     "lightning-1": Contestant("Lightning, 1 process", "with_lightning.py 1", "lockstep-1", ("cpu", "cuda")),
     "loop": Contestant("hand-tuned loop, 1 process", "with_torch.py", "lockstep-1", ("cpu", "cuda")),
     "graph": Contestant("hand-captured CUDA graph", "with_torch.py graph", "lockstep-1", ("cuda",)),
+    "lockstep-compiled": Contestant("Lockstep, model compiled", "with_lockstep.py 1 compiled", None, ("cuda",)),
+    "compiled": Contestant("hand-tuned loop, compiled", "with_torch.py compiled", "lockstep-compiled", ("cuda",)),
 }
 
 
@@ -45,20 +48,18 @@ class Result(NamedTuple):
     epoch: float
     whole: float
     accuracy: float
+    first_step: float
 
 
-def write_parquet(source, data):
+def write_parquet(source, model, data):
     """Fashion-MNIST (Zalando Research, MIT licence) in files of 10,000 rows."""
     for split, prefix in (("train", "train"), ("val", "t10k")):
         images = gzip.decompress((source / f"{prefix}-images-idx3-ubyte.gz").read_bytes())
         labels = gzip.decompress((source / f"{prefix}-labels-idx1-ubyte.gz").read_bytes())
         pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28)
-        table = pa.table(
-            {
-                "image": pa.FixedShapeTensorArray.from_numpy_ndarray(pixels),
-                "label": np.frombuffer(labels, np.uint8, offset=8).astype(np.int64),
-            }
-        )
+        x, y = model.columns(pixels, np.frombuffer(labels, np.uint8, offset=8).astype(np.int64))
+        tensors = pa.FixedShapeTensorArray.from_numpy_ndarray
+        table = pa.table({"x": tensors(x), "y": tensors(y) if y.ndim > 1 else y})
         (data / split).mkdir()
         for start in range(0, len(table), 10_000):
             pq.write_table(table.slice(start, 10_000), data / split / f"{start:05d}.parquet")
@@ -78,29 +79,32 @@ def measure(contestant, model, device, data):
         if done.returncode:
             sys.exit(f"{contestant.title} failed:\n{log.read_text()[-4000:]}")
         epochs = [json.loads(line) for line in Path(out, "epochs.jsonl").read_text().splitlines()]
+        first_step = Path(out, "first-step").stat().st_mtime - began
     steady = median(b["time"] - a["time"] for a, b in pairwise(epochs))
-    return Result(steady, whole, epochs[-1]["accuracy"])
+    return Result(steady, whole, epochs[-1]["accuracy"], first_step)
 
 
 def print_table(model, results):
-    print(f"\n| {model} | steady epoch | whole process | accuracy | Lockstep per epoch | Lockstep in all |")
-    print("|---|---|---|---|---|---|")
+    print(
+        f"\n| {model} | steady epoch | whole process | first step | accuracy | Lockstep per epoch | Lockstep in all |"
+    )
+    print("|---" * 7 + "|")
     for name, rounds in results.items():
         contestant = CONTESTANTS[name]
-        epoch, whole, accuracy = map(median, zip(*rounds, strict=True))
-        cells = [contestant.title, f"{epoch:.2f} s", f"{whole:.1f} s", f"{accuracy:.3f}", "", ""]
+        epoch, whole, accuracy, first_step = map(median, zip(*rounds, strict=True))
+        cells = [contestant.title, f"{epoch:.2f} s", f"{whole:.1f} s", f"{first_step:.1f} s", f"{accuracy:.3f}", "", ""]
         if contestant.against in results:
             pairs = list(zip(rounds, results[contestant.against], strict=True))
             for column in (0, 1):
                 ratios = [theirs[column] / ours[column] for theirs, ours in pairs]
-                cells[4 + column] = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+                cells[5 + column] = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--models", nargs="+", choices=["mlp", "cnn"], default=["mlp", "cnn"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["mlp", "cnn"])
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -109,9 +113,9 @@ def main():
         sys.exit(f"There is no {options.source}. Install Debian's dataset-fashion-mnist, or give --source.")
 
     names = [name for name in options.only if options.device in CONTESTANTS[name].devices]
-    with tempfile.TemporaryDirectory() as data:
-        write_parquet(options.source, Path(data))
-        for model in options.models:
+    for model in options.models:
+        with tempfile.TemporaryDirectory() as data:
+            write_parquet(options.source, MODELS[model], Path(data))
             results = {name: [] for name in names}
             for number in range(options.rounds):
                 for name in names:

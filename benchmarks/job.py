@@ -1,5 +1,5 @@
-"""The job that every contestant runs: Fashion-MNIST, Adam at 1e-3, a global batch of 128, 4 epochs,
-with an evaluation and a checkpoint after each."""
+"""The job that every contestant runs: Fashion-MNIST with Adam for 4 epochs, and an evaluation and a checkpoint
+after each."""
 
 import json
 import os
@@ -8,38 +8,35 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
-from torch import nn
+from models import MODELS
 
 DATA = Path(os.environ["BENCHMARK_DATA"])
 OUT = Path(os.environ["BENCHMARK_OUT"])
-MODEL = os.environ["BENCHMARK_MODEL"]
 DEVICE = os.environ["BENCHMARK_DEVICE"]
-EPOCHS, BATCH, LR = 4, 128, 1e-3
+MODEL = MODELS[os.environ["BENCHMARK_MODEL"]]
+EPOCHS = 4
 
 
-class Net(nn.Module):
-    """Takes uint8 images of 28 by 28."""
+def build_model(compiled=False):
+    model = MODEL()
 
-    def __init__(self):
-        super().__init__()
-        if MODEL == "mlp":
-            layers = [nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)]
-        else:
-            layers = [nn.Conv2d(1, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU()]
-            layers += [nn.Conv2d(8, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(784, 10)]
-        self.layers = nn.Sequential(*layers)
+    def first_step(_):
+        hook.remove()
+        (OUT / "first-step").touch()
 
-    def forward(self, images):
-        return self.layers(images.view(-1, 1, 28, 28) / 255)
+    hook = next(model.parameters()).register_post_accumulate_grad_hook(first_step)
+    if compiled:
+        model.layers.compile()
+    return model
 
 
 def load(split):
     """A whole split as tensors."""
     table = pq.read_table(DATA / split)
-    images = table["image"].combine_chunks().to_numpy_ndarray()
-    return torch.tensor(images), torch.tensor(table["label"].to_numpy())
+    columns = [column.combine_chunks() for column in (table["x"], table["y"])]
+    return [torch.tensor(c.to_numpy_ndarray() if hasattr(c, "to_numpy_ndarray") else c.to_numpy()) for c in columns]
 
 
 def epoch_done(accuracy, at=None):
     with open(OUT / "epochs.jsonl", "a") as file:
-        print(json.dumps({"time": at or time.time(), "accuracy": float(accuracy)}), file=file)
+        print(json.dumps({"accuracy": float(accuracy), "time": at or time.time()}), file=file)

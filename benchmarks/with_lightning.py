@@ -14,28 +14,31 @@ workers = int(sys.argv[1])
 class Fashion(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = job.Net()
+        self.net = job.build_model()
 
     def training_step(self, batch, _):
-        loss = F.cross_entropy(self.net(batch[0]), batch[1])
+        loss = F.cross_entropy(self.net(batch[0]), batch[1].flatten())
         self.log("loss", loss)
         return loss
 
     def validation_step(self, batch, _):
-        self.log("accuracy", (self.net(batch[0]).argmax(1) == batch[1]).float().mean(), sync_dist=True)
+        self.log("accuracy", (self.net(batch[0]).argmax(1) == batch[1].flatten()).float().mean(), sync_dist=True)
 
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:
             job.epoch_done(self.trainer.callback_metrics["accuracy"])
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), job.LR)
+        return torch.optim.Adam(self.parameters(), job.MODEL.lr)
 
 
 L.seed_everything(0)
-trainer = L.Trainer(max_epochs=job.EPOCHS, accelerator=job.DEVICE, devices=workers, default_root_dir=job.OUT)
+precision = "bf16-mixed" if job.MODEL.bf16 else "32-true"
+trainer = L.Trainer(
+    max_epochs=job.EPOCHS, accelerator=job.DEVICE, devices=workers, precision=precision, default_root_dir=job.OUT
+)
 trainer.fit(
     Fashion(),
-    DataLoader(TensorDataset(*job.load("train")), job.BATCH // workers, shuffle=True),
-    DataLoader(TensorDataset(*job.load("val")), job.BATCH // workers),
+    DataLoader(TensorDataset(*job.load("train")), job.MODEL.batch_size // workers, shuffle=True),
+    DataLoader(TensorDataset(*job.load("val")), job.MODEL.batch_size // workers),
 )

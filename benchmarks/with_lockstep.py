@@ -1,4 +1,4 @@
-"""The job in Lockstep. Argument: the number of workers."""
+"""The job in Lockstep. Arguments: the number of workers, and "compiled" to compile the model."""
 
 import sys
 
@@ -11,22 +11,23 @@ import lockstep as ls
 
 class Fashion(ls.Trainer):
     train_for = f"{job.EPOCHS}ep"
-    batch_size = job.BATCH
-    lr = job.LR
+    batch_size = job.MODEL.batch_size
+    lr = job.MODEL.lr
+    precision = "bf16" if job.MODEL.bf16 else "fp32"
     monitor = "accuracy:max"
 
     def build_data(self):
         return {"train": ls.read(job.DATA / "train"), "val": ls.read(job.DATA / "val")}
 
     def build_model(self):
-        return job.Net()
+        return job.build_model("compiled" in sys.argv)
 
     def build_optimizer(self, model):
         return torch.optim.Adam(model.parameters(), self.lr)
 
     def step(self, model, batch):
-        logits = model(batch["image"])
-        return {"loss": F.cross_entropy(logits, batch["label"]), "accuracy": logits.argmax(1) == batch["label"]}
+        logits, labels = model(batch["x"]), batch["y"].flatten()
+        return {"loss": F.cross_entropy(logits, labels), "accuracy": logits.argmax(1) == labels}
 
 
 run = ls.fit(Fashion(), workers=int(sys.argv[1]), device=job.DEVICE, dir=job.OUT / "run")

@@ -16,14 +16,14 @@ WORKERS = 2
 
 def train():
     torch.manual_seed(0)
-    model = ray.train.torch.prepare_model(job.Net())
-    optimizer = torch.optim.Adam(model.parameters(), job.LR)
+    model = ray.train.torch.prepare_model(job.build_model())
+    optimizer = torch.optim.Adam(model.parameters(), job.MODEL.lr)
     shards = {split: ray.train.get_dataset_shard(split) for split in ("train", "val")}
-    size = job.BATCH // WORKERS
+    size = job.MODEL.batch_size // WORKERS
     for _ in range(job.EPOCHS):
         model.train()
         for batch in shards["train"].iter_torch_batches(batch_size=size, local_shuffle_buffer_size=10_000):
-            loss = F.cross_entropy(model(batch["image"]), batch["label"])
+            loss = F.cross_entropy(model(batch["x"]), batch["y"])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -31,7 +31,7 @@ def train():
         counts = torch.zeros(2)
         with torch.no_grad():
             for batch in shards["val"].iter_torch_batches(batch_size=size):
-                correct = model.module(batch["image"]).argmax(1) == batch["label"]
+                correct = model.module(batch["x"]).argmax(1) == batch["y"]
                 counts += torch.tensor([correct.sum(), len(correct)])
         dist.all_reduce(counts)
         accuracy = (counts[0] / counts[1]).item()

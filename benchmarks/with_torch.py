@@ -1,10 +1,11 @@
 """The job as a hand-tuned loop, alone or under torchrun: resident tensors, fused Adam, no training metrics.
 
-With the argument "graph", the whole step is captured as a CUDA graph.
+With the argument "graph", the whole step is captured as a CUDA graph; with "compiled", the model is compiled.
 """
 
 import os
 import sys
+from contextlib import nullcontext
 
 import job
 import torch
@@ -14,23 +15,30 @@ import torch.nn.functional as F
 rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 captured = "graph" in sys.argv
 torch.manual_seed(0)
+torch.backends.cudnn.benchmark = True
 images, labels = (tensor.to(job.DEVICE) for tensor in job.load("train"))
 val_images, val_labels = (tensor[rank::workers].contiguous().to(job.DEVICE) for tensor in job.load("val"))
-model = net = job.Net().to(job.DEVICE)
+model = net = job.build_model("compiled" in sys.argv).to(job.DEVICE)
 if workers > 1:
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
-optimizer = torch.optim.Adam(model.parameters(), job.LR, fused=True, capturable=captured)
+optimizer = torch.optim.Adam(model.parameters(), job.MODEL.lr, fused=True, capturable=captured)
+
+
+def autocast():
+    return torch.autocast(job.DEVICE, torch.bfloat16, cache_enabled=False) if job.MODEL.bf16 else nullcontext()
 
 
 def step(rows):
     optimizer.zero_grad()
-    F.cross_entropy(model(images[rows]), labels[rows]).backward()
+    with autocast():
+        loss = F.cross_entropy(model(images[rows]), labels[rows].flatten())
+    loss.backward()
     optimizer.step()
 
 
 if captured:
-    static_rows = torch.arange(job.BATCH, device="cuda")
+    static_rows = torch.arange(job.MODEL.batch_size, device="cuda")
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -42,21 +50,23 @@ if captured:
 for epoch in range(job.EPOCHS):
     model.train()
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))
-    for rows in order[rank::workers].to(job.DEVICE).split(job.BATCH // workers):
-        if captured and len(rows) == job.BATCH:
+    for rows in order[rank::workers].to(job.DEVICE).split(job.MODEL.batch_size // workers):
+        if captured and len(rows) == job.MODEL.batch_size:
             static_rows.copy_(rows)
             graph.replay()
         else:
             step(rows)
     model.eval()
-    with torch.no_grad():
-        batches = zip(val_images.split(1000), val_labels.split(1000), strict=True)
-        correct = sum((net(x).argmax(1) == y).sum() for x, y in batches)
+    with torch.no_grad(), autocast():
+        batches = zip(
+            val_images.split(job.MODEL.eval_batch_size), val_labels.split(job.MODEL.eval_batch_size), strict=True
+        )
+        correct = sum((net(x).argmax(1) == y.flatten()).sum() for x, y in batches)
     if workers > 1:
         dist.all_reduce(correct)
     if rank == 0:
         torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict()}, job.OUT / "checkpoint.pt")
-        job.epoch_done(correct / (len(val_labels) * workers))
+        job.epoch_done(correct / (val_labels.numel() * workers))
 
 if workers > 1:
     dist.barrier()
