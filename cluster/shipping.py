@@ -3,14 +3,21 @@
 import os
 import pickle
 import sys
+from argparse import Namespace
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from enum import Enum
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
 from ray import cloudpickle  # Unlike the package of that name, it keeps file names for tracebacks.
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.user_code import user_modules
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,8 @@ class Shipped:
     """A Trainer, and what surrounds it in the process that started the run."""
 
     pickled: bytes
+    module_values: bytes
+    """The plain values in the user's modules. Workers import these afresh, and would miss changes to them."""
     working_directory: str
     import_path: list[str]
     arguments: list[str]
@@ -29,6 +38,7 @@ class Shipped:
     def of(cls, trainer: Trainer) -> "Shipped":
         return cls(
             _pickled(trainer),
+            _module_values(type(trainer)),
             os.getcwd(),
             [os.path.abspath(folder) for folder in sys.path],
             sys.argv,
@@ -47,7 +57,28 @@ class Shipped:
         if self.deterministic[0]:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
         trainer: Trainer = pickle.loads(self.pickled)
+        for name, values in pickle.loads(self.module_values).items():
+            if name in sys.modules:
+                vars(sys.modules[name]).update(values)
         return trainer
+
+
+def _module_values(cls: type) -> bytes:
+    modules = [module for module in user_modules(cls).values() if module.__name__ != "__main__"]
+    values = {
+        module.__name__: {name: v for name, v in vars(module).items() if not name.startswith("__") and _is_plain(v)}
+        for module in modules
+    }
+    return bytes(cloudpickle.dumps(values))
+
+
+def _is_plain(value: Any, depth: int = 8) -> bool:
+    if isinstance(value, Namespace | SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
+        value = getattr(value, "__dict__", object())
+    if type(value) in (dict, list, tuple, set):
+        items = value.items() if isinstance(value, dict) else value
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in items)
+    return value is None or isinstance(value, int | float | str | bytes | PurePath | Enum | np.ndarray | torch.Tensor)
 
 
 def _pickled(trainer: Trainer) -> bytes:

@@ -148,6 +148,9 @@ class _Lines(io.TextIOBase):
         self._link = link
         self._rest = ""
 
+    def fileno(self) -> int:
+        return 2  # What is written past Python goes to Ray's log of this worker.
+
     def write(self, text: str) -> int:
         *lines, self._rest = (self._rest + text).split("\n")
         for line in lines:

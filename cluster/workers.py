@@ -186,7 +186,9 @@ class Workers:
 
     def _run_fit(self) -> None:
         gpus = self._placement.gpus
-        callbacks: list[Any] = [train_hooks.ReportDeaths(self._mailbox)]
+        # The controller would report the workers that `close` ends as a failure. Its own files keep every level.
+        settings: dict[str, Any] = {"logging_config": ray.train.LoggingConfig("CRITICAL")}
+        settings["callbacks"] = [train_hooks.ReportDeaths(self._mailbox)]
         try:
             with tempfile.TemporaryDirectory(prefix="lockstep-") as unused:
                 ray_internals.lean_trainer(
@@ -198,7 +200,7 @@ class Workers:
                         use_gpu=bool(gpus),
                         resources_per_worker={"GPU": gpus} if gpus else {"CPU": 1},
                     ),
-                    run_config=ray.train.RunConfig(storage_path=unused, callbacks=callbacks),
+                    run_config=ray.train.RunConfig(storage_path=unused, **settings),
                 ).fit()
         except Exception as error:
             self._fit_error = error

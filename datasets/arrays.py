@@ -39,6 +39,8 @@ class Arrays(Source):
 
 def _column(values: Any, what: str) -> Column:
     try:
+        if np.ma.is_masked(values):
+            raise TypeError("it has masked values")
         array = values.numpy(force=True) if isinstance(values, torch.Tensor) else _as_array(values)
         if array.ndim == 0:
             raise TypeError(f"it is a single {type(values).__name__}")

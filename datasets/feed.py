@@ -76,7 +76,8 @@ class Feed:
         columns = {
             name: [column[a:b] for a, b in pairwise(accumulate(sizes, initial=0))]
             if isinstance(column, list)
-            else column.split_with_sizes(sizes)
+            # Detached, so that autograd does not tie the parts together when a step writes into one.
+            else [part.detach() for part in column.split_with_sizes(sizes)]
             for name, column in self._data.take(np.concatenate([rows for _, rows in wanted])).items()
         }
         for i, (cut, rows) in enumerate(wanted):

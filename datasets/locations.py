@@ -10,6 +10,8 @@ from lockstep.datasets.errors import Refused
 
 def locate(location: str | os.PathLike[str]) -> tuple[fs.FileSystem, str]:
     """The filesystem of a path or URI, and the absolute path within it."""
+    if not isinstance(location, str | os.PathLike):
+        raise Refused(f"Expected one path or URI, and got a {type(location).__name__}.")
     text = os.fspath(location)
     if "://" not in text:
         return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))

@@ -60,7 +60,9 @@ class Parquet(Source):
                 raise Refused(f"{path} has no column {name!r}. {suggest(name, schema.names)}")
         if len(set(schema.names)) < len(schema.names):
             raise Refused(f"{path} has two columns of one name: {schema.names}. Rename one.")
-        kinds = {name: cols.nesting(schema.field(name).type) for name in wanted or schema.names}
+        # pandas stores an index with no name, or does not, depending on its values.
+        names = wanted or [name for name in schema.names if not name.startswith("__index_level_")]
+        kinds = {name: cols.nesting(schema.field(name).type) for name in names}
         self._kinds = self._kinds or kinds
         for name in sorted(kinds.keys() | self._kinds.keys()):
             if kinds.get(name) != self._kinds.get(name):

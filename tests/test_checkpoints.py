@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toys import Everything, Toy, assert_board_agrees, assert_same_run, fit_here, stopping_at, values
+from toys import Average, Everything, Toy, assert_board_agrees, assert_same_run, fit_here, stopping_at, values
 
 import lockstep as ls
 from lockstep.trainers import codec, history
@@ -260,3 +260,23 @@ def test_state_that_cannot_be_saved_is_refused_before_training():
 
     with pytest.raises(ls.Refused, match=r"\['holder'\]\['path'\] is a PosixPath"):
         fit_here(Holding())
+
+
+def test_state_in_containers_and_in_the_class_body_is_saved():
+    class Scattered(Toy):
+        shared = Average()
+
+        def build_model(self):
+            self.nested = {"fast": [Average()]}
+            return super().build_model()
+
+        def after_update(self, model):
+            self.shared.updates += 1
+            self.nested["fast"][0].updates += 2
+
+        def eval_step(self, model, batch):
+            return {"loss": self.shared.updates, "nested": self.nested["fast"][0].updates}
+
+    fit_here(Scattered(train_for="1ep"), dir="r")
+    assert fit_here(Scattered(), dir="r").metrics == {"loss": 15, "nested": 30}
+    assert Scattered.shared.updates == 0

@@ -60,7 +60,7 @@ def test_a_folder_as_other_programs_leave_it(monkeypatch):
     monkeypatch.setattr(parquet, "_BLOCK_BYTES", 16)
     write("d/b.PARQUET", text=pa.array(["c", "d", "e"], pa.large_string()), id=[2, 3, 4])
     write("d/a.parquet", id=[0, 1], text=["a", "b"])
-    write("d/sub/c.parquet", id=[5], text=["f"])
+    write("d/sub/c.parquet", id=[5], text=["f"], __index_level_0__=[7])
     write("d/empty.parquet", id=[], text=[])
     write("d/_temporary/x.parquet", id=[9], text=["z"])
     for name in ("_SUCCESS", ".DS_Store", "._a.parquet", "README.md"):
@@ -105,6 +105,8 @@ def test_a_step_that_changes_its_batch_leaves_the_data_alone():
         (lambda: {"id": [1, 2], "x": [1]}, "differ in length"),
         (lambda: {"id": [1, 2], "x": [[1], [2, 3]]}, "Column 'x' of the 'train' data cannot be used"),
         (lambda: {"id": [1, 2], "x": [1, None]}, "Column 'x' .* gaps"),
+        (lambda: {"id": np.ma.masked_equal([1, 2], 2)}, "masked values"),
+        (lambda: ls.read(["a", "b"]), "one path or URI"),
         (lambda: {"id": 3}, "a single int"),
         (lambda: ls.read("nowhere"), "no file or folder .*nowhere"),
         (lambda: ls.read("."), "holds no Parquet files"),

@@ -43,6 +43,11 @@ class OtherModel(Toy):
         return torch.nn.Linear(6, 3)
 
 
+class OtherOptimizer(Toy):
+    def build_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), self.lr)
+
+
 class NewField(Toy):
     extra: int = 1
 
@@ -56,6 +61,7 @@ class NewField(Toy):
         (Toy(monitor=None), "monitor: 'loss:min' -> None"),
         (NewField(extra=2), "extra: 1 -> 2"),
         (OtherData(), "'val' data: 11 rows"),
+        (OtherOptimizer(train_for="4ep"), "trained with AdamW, and the Trainer now builds SGD"),
         (OtherModel(train_for="4ep"), "model no longer fits"),
     ],
 )
@@ -75,10 +81,52 @@ def test_allowed_changes():
     assert [step for step, _ in values(run, "val", "loss")] == [5, 7, 8, 12, 15]
 
 
-def test_a_run_that_never_saved_can_be_changed():
-    with pytest.raises(ls.Refused):
-        fit_here(Toy(monitor="typo:min"), dir="r")
+class FailsToTrain(Toy):
+    def step(self, model, batch):
+        raise ArithmeticError
+
+
+def test_a_start_that_never_saved_binds_nothing():
+    with pytest.raises(ArithmeticError):
+        fit_here(FailsToTrain(lr=1.0), dir="r")
+    fit_here(Toy(train_for="1ep"), dir="r")
+    with pytest.raises(ArithmeticError):
+        fit_here(FailsToTrain(train_for="3000ep"), dir="r")
+    assert_close(fit_here(Toy(), dir="r").latest.weights(), fit_here(Toy()).latest.weights(), 0)
+
+
+def test_a_misspelt_monitor_loses_no_training(capsys):
+    with pytest.raises(ls.Refused, match="Did you mean 'loss'"):
+        fit_here(Toy(monitor="los:min"), dir="r")
     assert_same_run(fit_here(Toy(), dir="r"), fit_here(Toy()))
+    assert "Resuming from step 5" in capsys.readouterr().out
+
+
+def test_a_longer_run_is_refused_if_the_learning_rate_was_set_by_hand():
+    class ByHand(Toy):
+        def build_optimizer(self, model):
+            self.optimizer = super().build_optimizer(model)
+            return self.optimizer
+
+        def after_update(self, model):
+            self.optimizer.param_groups[0]["lr"] = self.lr * (1 - self.progress.fraction)
+
+    fit_here(ByHand(), dir="r")
+    with pytest.raises(ls.Refused, match="outside build_schedule"):
+        fit_here(ByHand(train_for="4ep"), dir="r")
+
+
+def test_a_schedule_that_reads_the_epoch_is_on_time_and_can_be_extended_past_a_skip():
+    class ByEpoch(Toy):
+        def build_schedule(self, optimizer):
+            return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5**self.progress.epoch)
+
+        def step(self, model, batch):
+            return {"loss": super().step(model, batch)["loss"] / (self.progress.step != 1)}
+
+    fit_here(ByEpoch(train_for="2ep"), dir="r", log_every="1step")
+    rates = dict(values(fit_here(ByEpoch(), dir="r", log_every="1step"), "train", "lr"))
+    assert [rates[step] for step in (5, 6, 10, 11)] == [0.02, 0.01, 0.01, 0.005]
 
 
 def test_a_longer_run_is_refused_if_its_schedule_alters_the_past():

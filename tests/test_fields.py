@@ -1,13 +1,18 @@
+import dataclasses
+import enum
+import math
 import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
+import pydantic
 import pytest
 import torch
 from toys import Toy, fit_here
 
 import lockstep as ls
+from lockstep.trainers.fields import recorded
 
 
 class Rich(Toy):
@@ -147,3 +152,47 @@ def test_defining_a_trainer_and_reading_a_run_import_neither_ray_nor_torch():
     )
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert output == f"finished {run.best.step} {run.metrics} set()\n"
+
+
+@dataclasses.dataclass
+class Shape:
+    depth: int = 1
+    tags: frozenset[str] = frozenset("cab")
+
+
+class Limits(pydantic.BaseModel):
+    top: float = math.nan
+
+
+class Activation(enum.Enum):
+    relu = 1
+    gelu = 2
+
+
+def test_structured_fields_are_parsed_recorded_and_resumed(main):
+    class Structured(Toy):
+        shape: Shape = Shape()
+        limits: "Limits" = Limits()
+        activation: Activation = Activation.relu
+        _typed_only: "NotImported"  # noqa: F821
+
+    for _ in range(2):
+        main("dir=r", 'shape={"depth": 3}', "activation=gelu", trainer=Structured)
+    fields = ls.Run("r").fields
+    assert (fields["shape"], fields["limits"]) == ({"depth": 3, "tags": ["a", "b", "c"]}, {"top": "nan"})
+    assert fields["activation"] == 2
+
+
+def test_values_that_print_alike_are_recorded_apart():
+    long = torch.zeros(2000)
+    other = long.index_fill(0, torch.tensor(1000), 1)
+    assert recorded("x", long) == recorded("x", long.clone()) != recorded("x", other)
+    losses = [torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(weight)) for weight in (1.0, 9.0)]
+    assert recorded("x", losses[0]) != recorded("x", losses[1])
+    with pytest.raises(ls.Refused, match="a function with a name"):
+        recorded("x", lambda: 1)
+
+
+def test_a_mixin_is_checked_too():
+    with pytest.raises(ls.Refused, match=r"Mixin\.workers is named like an option"):
+        type("Mixed", (type("Mixin", (), {"workers": 4}), Toy), {})

@@ -183,10 +183,10 @@ def test_a_mask_of_infinities_may_be_saved():
     class Masked(Toy):
         def build_model(self):
             model = super().build_model()
-            model.register_buffer("mask", torch.tensor([0, -math.inf]))
+            model.register_buffer("mask", torch.tensor([0, -math.inf]).expand(2, 2))
             return model
 
-    assert fit_here(Masked()).latest.weights()["mask"].tolist() == [0, -math.inf]
+    assert fit_here(Masked()).latest.weights()["mask"].tolist() == [[0, -math.inf]] * 2
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,9 @@ def test_a_bare_loss_on_a_padded_batch_is_refused(column):
 
 
 @pytest.mark.parametrize(
-    "layer", [nn.LazyLinear(2), nn.Embedding(2, 2, sparse=True), nn.SyncBatchNorm(2)], ids=["lazy", "sparse", "Sync"]
+    "layer",
+    [nn.LazyLinear(2), nn.Embedding(2, 2, sparse=True), nn.SyncBatchNorm(2), nn.Embedding(2, 2, max_norm=1)],
+    ids=["lazy", "sparse", "Sync", "max_norm"],
 )
 def test_layers_that_would_break_a_promise_are_refused(layer, request):
     class With(Toy):
@@ -268,3 +270,66 @@ def test_bf16_runs_the_forward_pass_in_bf16():
 
     run = fit_here(Half())
     assert (run.metrics["half"], run.latest.weights()["0.weight"].dtype) == (1, torch.float32)
+
+
+def test_a_parameter_that_is_a_slice_of_a_larger_tensor():
+    class Sliced(Toy):
+        def build_model(self):
+            model = super().build_model()
+            model[0].weight = nn.Parameter(torch.randn(16, 18, dtype=torch.float64)[:, :6])
+            return model
+
+    assert_close(fit_here(Sliced()).latest.weights(), plain_loop(Sliced(), 15))
+
+
+def test_changes_to_the_optimizer_s_state_take_effect():
+    class Resets(Toy):
+        fused: bool | None = None
+
+        def build_optimizer(self, model):
+            self.optimizer = torch.optim.Adam(model.parameters(), self.lr, fused=self.fused)
+            return self.optimizer
+
+        def after_update(self, model):
+            if self.progress.step == 4:
+                self.optimizer.state.clear()
+
+    assert_same_run(fit_here(Resets()), fit_here(Resets(fused=False)), 1e-11)
+
+
+def test_a_step_may_write_learned_values_into_its_batch():
+    class Shifts(Toy):
+        in_place: bool
+
+        def step(self, model, batch):
+            shift = model[0].bias[:6]
+            return super().step(model, {**batch, "x": batch["x"].add_(shift) if self.in_place else batch["x"] + shift})
+
+    assert_same_run(fit_here(Shifts(in_place=True)), fit_here(Shifts(in_place=False)))
+
+
+@pytest.mark.parametrize(("part", "tracked"), [(lambda model: model[1], 0), (lambda model: model, 15)])
+def test_a_part_in_evaluation_mode_stays_so_and_a_whole_model_does_not(part, tracked):
+    class Frozen(Toy):
+        def build_model(self):
+            model = super().build_model()
+            part(model).eval()
+            return model
+
+    assert fit_here(Frozen(norm=True)).latest.weights()["1.num_batches_tracked"] == tracked
+
+
+@pytest.mark.parametrize("first", [None, torch.zeros(2)])
+def test_a_buffer_that_appears_or_grows_is_refused(first):
+    class Grows(Toy):
+        def build_model(self):
+            model = super().build_model()
+            model.register_buffer("seen", first)
+            return model
+
+        def step(self, model, batch):
+            model.seen = torch.zeros(3)
+            return super().step(model, batch)
+
+    with pytest.raises(ls.Refused, match="seen appeared or changed its shape"):
+        fit_here(Grows())

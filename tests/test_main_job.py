@@ -85,15 +85,17 @@ def test_a_trainer_in_a_module_beside_the_script_on_a_cluster_from_ray_start(tmp
         "project/beside.py",
         """
         import toys
+        SETTING = 1
         class Beside(toys.Toy):
             def build_model(self):
                 import imported_late
+                assert SETTING == 5
                 assert open("note.txt").read() == "relative"
                 return super().build_model()
         """,
     )
     write("project/imported_late.py", "")
-    write("project/main.py", "import beside, lockstep as ls; ls.main(beside.Beside, workers=2)")
+    write("project/main.py", "import beside, lockstep as ls; beside.SETTING = 5; ls.main(beside.Beside, workers=2)")
     write("note.txt", "relative")
     # The namespace of processes ends the cluster with the shell, and touches no other.
     script = f"""
@@ -111,6 +113,25 @@ def test_a_trainer_in_a_module_beside_the_script_on_a_cluster_from_ray_start(tmp
     assert "2 CPU workers with DDP, on the Ray cluster" in output and "1 CPU worker with DDP" in output
     assert len(output.splitlines()) == 17, output
     assert ls.Run("r").latest.step == 20
+
+
+def test_a_ray_that_build_data_starts_is_joined_and_stays_quiet():
+    source = """
+        import logging, time, ray, toys, lockstep as ls
+        class Starts(toys.Toy):
+            def build_data(self):
+                ray.init(num_cpus=2, include_dashboard=False, logging_level=logging.ERROR)
+                return super().build_data()
+            def step(self, model, batch):
+                raise ArithmeticError
+        try:
+            ls.fit(Starts(), workers=2)
+        except ArithmeticError:
+            time.sleep(2)  # Ray passes on its processes' logs with a delay.
+            print("still connected:", ray.is_initialized())
+    """
+    lines = Script(write("starts.py", source), prefix=in_own_network()).finish().splitlines()
+    assert lines[-2:] == ["Training on 2 CPU workers with DDP, on the Ray cluster.", "still connected: True"]
 
 
 def test_a_cluster_that_does_not_answer():

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from toys import Everything, Toy, assert_board_agrees, assert_close, assert_same_run, fit_here, plain_loop, rows, values
 
 import lockstep as ls
@@ -76,7 +77,7 @@ def test_promise_2_with_dropout_and_batch_norm(workers):
 
 class Unruly(Everything):
     """A branch that few rows take, a part never used, a frozen part, buffers that shape the forward pass,
-    a parameter outside the model, two dtypes, a layer larger than a bucket, and a one-row last batch."""
+    a parameter outside the model, two dtypes, a recomputed layer larger than a bucket, and a one-row last batch."""
 
     train_rows = 49
 
@@ -94,7 +95,8 @@ class Unruly(Everything):
         return torch.optim.AdamW([*parts.parameters(), self.scale], self.lr, weight_decay=0.1)
 
     def step(self, model, batch):
-        x = self.spectral(batch["x"]) * self.scale + self.large(batch["x"]).tanh().mean(1, keepdim=True)
+        x = self.spectral(batch["x"]) * self.scale
+        x = x + (checkpoint(self.large, x, use_reentrant=True) if model.training else x).tanh().mean(1, keepdim=True)
         outputs = super().step(model, {**batch, "x": x + self.rare(x) if 7 in batch["id"] else x})
         return {**outputs, "rare": self.rare.weight.sum(), "never": self.never.weight.sum()}
 
@@ -246,6 +248,17 @@ def test_an_error_in_user_code_is_raised_as_itself_and_not_retried():
         ls.fit(Raises(), workers=2, dir="r")
     assert "On rank 1" in str(caught.value.__cause__) and 'raise KeyError("from' in str(caught.value.__cause__)
     assert (ls.Run("r").status, ls.Run("r").latest.step) == ("failed", 5)
+
+
+def test_an_error_in_one_rank_s_evaluation_loses_no_training():
+    class Raises(Toy):
+        def eval_step(self, model, batch):
+            return {"loss": 1 / (1 - rank())}
+
+    with pytest.raises(ZeroDivisionError):
+        ls.fit(Raises(), workers=2, dir="r")
+    assert (ls.Run("r").latest.step, ls.Run("r").metrics) == (5, {})
+    assert_same_run(ls.fit(Toy(), workers=2, dir="r"), fit_here(Toy()), 1e-11)
 
 
 def misbehaving(act):

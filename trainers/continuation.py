@@ -10,9 +10,14 @@ from lockstep.trainers.record import Record
 _FREE = ("patience", "eval_every", "description")
 
 
-def rewrites(old: Record, new: Record, defaults: Mapping[str, Any], not_shorter: bool) -> list[str]:
+def rewrites(old: Record, new: Record, defaults: Mapping[str, Any], *, not_shorter: bool, evaluated: bool) -> list[str]:
     """The changes that would rewrite the past, one to a line."""
-    free = {*_FREE, *["train_for"] * not_shorter, *["micro_batch"] * (new.fields["micro_batch"] is None)}
+    free = {
+        *_FREE,
+        *["train_for"] * not_shorter,
+        *["monitor"] * (not evaluated),
+        *["micro_batch"] * (new.fields["micro_batch"] is None),
+    }
     before = {name: defaults[name] for name in new.fields if name in defaults} | old.fields
     lines = [
         f"{name}: {_show(before, name)} -> {_show(new.fields, name)}"

@@ -1,15 +1,20 @@
 """Typed class attributes as named settings: found, checked, parsed from text and recorded."""
 
 import copy
+import dataclasses
 import inspect
 import json
+import math
+import sys
 import typing
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any
+from types import GenericAlias
+from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from lockstep.datasets.errors import Refused, suggest
@@ -33,7 +38,7 @@ class Field:
     def check(self, value: Any) -> Any:
         """The value as the field's type, or an error that says why not."""
         try:
-            checked = self._adapter().validate_python(value)
+            checked = self._adapter().validate_python((value,))[0]
         except ValidationError as error:
             reason = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise Refused(f"{self.name}={value!r} is not valid: {reason[0].lower()}{reason[1:]}.") from None
@@ -44,6 +49,7 @@ class Field:
     def parse(self, text: str) -> Any:
         """A value typed on the command line, in the first reading that the field's type accepts."""
         readings: list[Any] = [None] if text.lower() in ("none", "null") else []
+        readings += [member for name, member in getattr(self.kind, "__members__", {}).items() if name == text]
         with suppress(ValueError):
             readings.append(json.loads(text))
         for reading in (*readings, text, text.split(",") if text else []):
@@ -55,7 +61,7 @@ class Field:
 
     def _adapter(self) -> TypeAdapter[Any]:
         # Wrapped, because pydantic refuses a config for a bare dataclass or model.
-        kind: Any = Annotated[self.kind, ""]
+        kind: Any = GenericAlias(tuple, self.kind)
         return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
 
 
@@ -70,9 +76,19 @@ def own_field_names(cls: type) -> list[str]:
 
 def fields_of(cls: type, base: type) -> dict[str, Field]:
     """All fields of a class. Those of `base` keep its types, so that its checks cannot be annotated away."""
-    kinds = typing.get_type_hints(cls, include_extras=True) | typing.get_type_hints(base, include_extras=True)
-    names = [name for owner in (base, *reversed(cls.__mro__)) for name in own_field_names(owner)]
-    return {name: Field(name, kinds[name], getattr(cls, name, REQUIRED)) for name in names}
+    owners = {name: owner for owner in (base, *reversed(cls.__mro__)) for name in own_field_names(owner)}
+    owners |= dict.fromkeys(own_field_names(base), base)
+    return {name: Field(name, _kind(owner, name), getattr(cls, name, REQUIRED)) for name, owner in owners.items()}
+
+
+def _kind(owner: type, name: str) -> Any:
+    """One annotation alone, since those of other attributes may name what only a type checker imports."""
+    only = type("Only", (), {"__annotations__": {name: inspect.get_annotations(owner)[name]}})
+    module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    try:
+        return typing.get_type_hints(only, module_names, dict(vars(owner)), include_extras=True)[name]
+    except NameError as error:
+        raise Refused(f"The type of {owner.__name__}.{name} is unknown: {error} at the top of its module.") from None
 
 
 def resolve(fields: Mapping[str, Field], given: Mapping[str, Any], what: str) -> dict[str, Any]:
@@ -89,18 +105,31 @@ def resolve(fields: Mapping[str, Field], given: Mapping[str, Any], what: str) ->
 
 
 def recorded(name: str, value: Any) -> Any:
-    """A value as run.json holds it, the same in every process."""
+    """A value as run.json holds it: the same in every process, and different for different values."""
 
-    def by_name(item: Any) -> str:
-        if hasattr(item, "__qualname__"):
-            return f"{item.__module__}.{item.__qualname__}"
-        if " at 0x" in repr(item):
+    def plain(item: Any) -> Any:
+        if isinstance(item, BaseModel) or (dataclasses.is_dataclass(item) and not isinstance(item, type)):
+            item = dict(item) if isinstance(item, BaseModel) else dataclasses.asdict(item)
+        if isinstance(item, Mapping):
+            return {str(plain(key)): plain(entry) for key, entry in item.items()}
+        if isinstance(item, set | frozenset):
+            return sorted(map(plain, item), key=repr)
+        if isinstance(item, list | tuple):
+            return list(map(plain, item))
+        if isinstance(item, float) and not math.isfinite(item):
+            return str(item)
+        return to_jsonable_python(item, fallback=described)
+
+    def described(item: Any) -> str:
+        text = f"{item.__module__}.{item.__qualname__}" if hasattr(item, "__qualname__") else repr(item)
+        if " at 0x" in text or "<lambda>" in text:
             raise Refused(
-                f"The field {name!r} holds a {type(item).__name__}, which cannot be recorded with the run. "
-                "Make fields of the values that it is built from."
+                f"The field {name!r} holds {item!r}, which cannot be recorded with the run. "
+                "Give a function with a name, or make fields of the values that it is built from."
             )
-        return repr(item)
+        for method in ("state_dict", "tolist"):  # The text of a module or a tensor leaves values out.
+            if hasattr(type(item), method):
+                return f"{text} #{zlib.crc32(json.dumps(plain(getattr(item, method)())).encode()):08x}"
+        return text
 
-    if isinstance(value, set | frozenset):
-        value = sorted(value, key=repr)
-    return to_jsonable_python(value, fallback=by_name, inf_nan_mode="strings")
+    return plain(value)

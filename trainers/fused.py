@@ -1,4 +1,4 @@
-"""torch's fused optimizer kernels, which take a third off a small model's step."""
+"""torch's fused optimizer kernels, and a short way to call Adam's."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def fuse(optimizer: Optimizer, device: torch.device) -> bool:
         type(optimizer) not in (Adam, AdamW, SGD)
         or any(g["fused"] is False or g["foreach"] is not None or g["differentiable"] for g in groups)
         or any(g.get("dampening") for g in groups)
-        or any(p.dtype not in dtypes or p.device != device for g in groups for p in g["params"])
+        or any(p.dtype not in dtypes or p.device != device or not _is_dense(p) for g in groups for p in g["params"])
     ):
         return False
     for group in groups:
@@ -28,29 +28,38 @@ def fuse(optimizer: Optimizer, device: torch.device) -> bool:
     return True
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    """The kernels walk straight through memory, and so would corrupt a slice of a larger tensor."""
+    return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+
+
 class Shortcut:
     """`optimizer.step()`. For fused Adam it calls the kernel directly, since in a small model the
     sorting of tensors that torch repeats at every step takes as long as the kernel does."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._calls: list[tuple[dict[str, Any], list[Tensor], list[list[Tensor]]]] | None = None
+        self._applies: bool | None = None
 
     def __call__(self, skip: Tensor | None) -> None:
         """A fused optimizer leaves everything as it is where `skip` holds 1."""
-        gradients = [[parameter.grad for parameter in parameters] for _, parameters, _ in self._calls or ()]
-        if not self._calls or any(gradient is None for some in gradients for gradient in some):
+        optimizer = self._optimizer
+        groups = optimizer.param_groups if self._applies else []
+        used = [[parameter for parameter in group["params"] if parameter.grad is not None] for group in groups]
+        states: list[list[Any]] = [[optimizer.state.get(parameter) for parameter in some] for some in used]
+        if not self._applies or not all(some and all(some) for some in states):  # torch makes missing state.
             if skip is not None:
-                self._optimizer.found_inf = skip  # type: ignore[attr-defined]
-            self._optimizer.step()
-            if self._calls is None:
-                self._calls = self._sort()
+                optimizer.found_inf = skip  # type: ignore[attr-defined]
+            optimizer.step()
+            if self._applies is None:
+                self._applies = _is_plain_fused_adam(optimizer)
             return
-        for (group, parameters, (averages, squares, steps)), own in zip(self._calls, gradients, strict=True):
+        for group, parameters, own in zip(groups, used, states, strict=True):
             kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+            averages, squares, steps = ([state[key] for state in own] for key in ("exp_avg", "exp_avg_sq", "step"))
             torch._foreach_add_(steps, 1)
             kernel(
-                *(parameters, own, averages, squares, [], steps),
+                *(parameters, [parameter.grad for parameter in parameters], averages, squares, [], steps),
                 lr=group["lr"],
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],
@@ -63,28 +72,22 @@ class Shortcut:
             if skip is not None:
                 torch._foreach_sub_(steps, [skip] * len(steps))
 
-    def _sort(self) -> list[tuple[dict[str, Any], list[Tensor], list[list[Tensor]]]]:
-        """The kernel's arguments, now that a step has made the state. None where the shortcut does not apply."""
-        optimizer = self._optimizer
-        hooks = (
-            optimizer._optimizer_step_pre_hooks,
-            optimizer._optimizer_step_post_hooks,
-            torch_optimizer._global_optimizer_pre_hooks,
-            torch_optimizer._global_optimizer_post_hooks,
+
+def _is_plain_fused_adam(optimizer: Optimizer) -> bool:
+    hooks = (
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        torch_optimizer._global_optimizer_pre_hooks,
+        torch_optimizer._global_optimizer_post_hooks,
+    )
+    return (
+        type(optimizer) in (Adam, AdamW)
+        and not any(hooks)
+        and all(
+            group["fused"]
+            and not group["amsgrad"]
+            and not any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
+            and len({parameter.dtype for parameter in group["params"]}) == 1
+            for group in optimizer.param_groups
         )
-        if type(optimizer) not in (Adam, AdamW) or any(hooks):
-            return []
-        calls = []
-        for group in optimizer.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
-            if (
-                not group["fused"]
-                or group["amsgrad"]
-                or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
-                or len({parameter.dtype for parameter in parameters}) > 1
-                or not all(optimizer.state.get(parameter) for parameter in parameters)
-            ):
-                return []
-            state = [[optimizer.state[p][key] for p in parameters] for key in ("exp_avg", "exp_avg_sq", "step")]
-            calls += [(group, parameters, state)] * bool(parameters)
-        return calls
+    )

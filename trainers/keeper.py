@@ -39,6 +39,15 @@ class Keeper:
         """Whether any checkpoint was ever completed."""
         return bool(self._whole) or any(not isinstance(damage, Unfinished) for _, damage in self._broken)
 
+    @property
+    def has_evaluation(self) -> bool:
+        return any(self._evaluations().values())
+
+    def check_writable(self) -> None:
+        """Fail now, and not at the first checkpoint."""
+        (self._run / "checkpoints").write(".probe", b"")
+        (self._run / "checkpoints").delete(".probe")
+
     def best(self, monitor: str | None) -> Checkpoint | None:
         steps = ranked(self._evaluations(), monitor)
         return self._whole[steps[0]] if steps else None

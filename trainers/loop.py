@@ -126,34 +126,47 @@ class Loop:
     def _evaluate_and_save(self, stepper: Stepper, stop: bool) -> bool:
         """Says whether the run is to stop. If so, the evaluation is left for the next start."""
         self._report(time.perf_counter())
-        results = None if stop else self._evaluate(stepper)
+        results, failure = (None, None) if stop else self._evaluate(stepper)
         self._standing.owes_evaluation = results is None
         metrics = {metric_key(split, k): v for split, values in (results or {}).items() for k, v in values.items()}
         if results:
             if self._monitor:
-                self._check_monitor(results[self._monitor.split])
                 self._standing.count_evaluation(metrics, self._monitor)
             if self._standing.ending(self._total, self._trainer.patience):
                 self._log()
             self._send_values(results)
         self._save(metrics)
+        if results is None:  # No rank raises before the checkpoint is safe.
+            self._link.wait_until_saved()
+            self._group.any(False)
+        if failure:
+            raise failure
         return results is None
 
-    def _evaluate(self, stepper: Stepper) -> dict[str, dict[str, float]] | None:
-        """The metrics of each evaluation set, or None if a stop was requested."""
+    def _evaluate(self, stepper: Stepper) -> tuple[dict[str, dict[str, float]] | None, Exception | None]:
+        """The metrics of each evaluation set, unless a stop or an error on any rank cuts it short.
+
+        This rank's error is handed back, so that the training done so far can be saved first.
+        """
         results = {}
         for split in [name for name in self._feeds if name != "train"]:
             sums: Sums = {}
-            cut_short = False
+            cut_short, failure = False, None
             with stepper.evaluating():
-                for micro_batch in self._feeds[split].once():
-                    if cut_short := self._link.stop_requested():
-                        break
-                    stepper.evaluate(split, micro_batch, sums)
+                try:
+                    for micro_batch in self._feeds[split].once():
+                        if cut_short := self._link.stop_requested():
+                            break
+                        stepper.evaluate(split, micro_batch, sums)
+                except Exception as error:
+                    cut_short, failure = True, error
             if self._group.any(cut_short):
-                return None
+                return None, failure
             results[split] = means(self._group.sum_totals(read_back([sums])))
-        return results
+        if self._monitor and self._monitor.name not in (names := results[self._monitor.split]):
+            found = f"monitor={self._trainer.monitor!r} names a metric that the evaluation does not return."
+            return None, Refused(f"{found} {suggest(self._monitor.name, names)}")
+        return results, None
 
     def _read_outcomes(self) -> None:
         """Count the steps taken since the last call. On a GPU, only this makes the host wait for them."""
@@ -171,14 +184,6 @@ class Loop:
         if fresh := read_back(outcome.sums for outcome, flag in zip(outcomes, updated, strict=True) if flag):
             self._loss = means(fresh)["loss"]
             standing.unlogged = read_back([standing.unlogged, fresh])
-
-    def _check_monitor(self, names: Mapping[str, object]) -> None:
-        assert self._monitor
-        if self._monitor.name not in names:
-            raise Refused(
-                f"monitor={self._trainer.monitor!r} names a metric that the evaluation does not return. "
-                + suggest(self._monitor.name, names)
-            )
 
     def _report(self, now: float) -> None:
         self._read_outcomes()

@@ -9,8 +9,8 @@ from lockstep.datasets.resident import Resident
 from lockstep.datasets.source import Source, read_here
 from lockstep.datasets.splits import as_sources
 from lockstep.trainers import generators
+from lockstep.trainers.attributes import stateful
 from lockstep.trainers.fields import resolve
-from lockstep.trainers.learner import is_stateful
 from lockstep.trainers.ranking import Monitor
 from lockstep.trainers.trainer import Trainer, overrides, trainer_fields
 
@@ -25,8 +25,8 @@ def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[st
             raise Refused(f"{type(given).__name__} has no {method} method. Add one.")
 
     trainer = copy.copy(given)
-    attributes = vars(trainer)
-    attributes.update(copy.deepcopy({name: value for name, value in attributes.items() if is_stateful(value)}))
+    visible = {name: value for owner in (*type(given).__mro__[::-1], given) for name, value in vars(owner).items()}
+    vars(trainer).update(copy.deepcopy({name: value for name, value in visible.items() if stateful({name: value})}))
     _check_fields(trainer)
     with generators.borrowed(trainer.seed):
         sources = as_sources(trainer.build_data())

@@ -15,6 +15,7 @@ from lockstep.trainers.fields import REQUIRED, recorded
 from lockstep.trainers.options import Options
 from lockstep.trainers.record import Record
 from lockstep.trainers.trainer import Trainer, trainer_fields
+from lockstep.trainers.user_code import user_modules
 
 
 def describe(trainer: Trainer, options: Options, sources: Mapping[str, Source]) -> Record:
@@ -40,18 +41,12 @@ def defaults(trainer: Trainer) -> dict[str, Any]:
 
 
 def _code_checksums(cls: type[Trainer]) -> dict[str, str]:
-    """Of the imported modules in the Trainer's folder or, in a notebook, of the Trainer's methods."""
+    """Of the user's modules and, in a notebook, of the Trainer's methods."""
     sources = {}
-    if file := getattr(sys.modules.get(cls.__module__), "__file__", None):
-        folder = Path(file).absolute().parent
-        for name, module in list(sys.modules.items()):
-            path = getattr(module, "__dict__", {}).get("__file__")  # Lazy modules import on other access.
-            if isinstance(path, str) and path.startswith(f"{folder}/") and path.endswith(".py"):
-                relative = Path(path).relative_to(folder)
-                if "site-packages" not in relative.parts and name.partition(".")[0] != "lockstep":
-                    with suppress(OSError):
-                        sources[str(relative)] = Path(path).read_bytes()
-    else:
+    for name, module in user_modules(cls).items():
+        with suppress(OSError):
+            sources[name] = Path(module.__file__ or "").read_bytes()
+    if not hasattr(sys.modules.get(cls.__module__), "__file__"):
         for name, method in inspect.getmembers(cls, inspect.isfunction):
             if method.__module__ == cls.__module__:
                 with suppress(OSError):

@@ -40,6 +40,7 @@ class Recorder:
         if isinstance(event, Started):
             self.started = True
             self._submit(self._rewind).result()
+            self.check()
         elif isinstance(event, Logged):
             self._submit(self._log, event)
         elif isinstance(event, Snapshot):
@@ -99,6 +100,7 @@ class Recorder:
     def _rewind(self) -> None:
         """Make the directory what it was at the checkpoint that the loop starts from."""
         self._record.write(self.folder)
+        self._keeper.check_writable()
         self._keeper.clear_broken()
         latest = self._keeper.latest
         self._history = HistoryWriter(self.folder, latest.history_rows if latest else 0)

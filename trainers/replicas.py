@@ -78,13 +78,12 @@ class Replicas(Alone):
             with self._ddp.no_sync():
                 self._ddp(forward).backward()
             return
-        # DDP waits for every parameter, so those that the pass leaves out are touched. Where there
-        # is a gradient already, the pass would not show whether it did.
-        earlier = [parameter for parameter in self._parameters if parameter.grad is not None]
-        loss = self._ddp(forward)
-        (_Touch.apply(loss, *earlier) if earlier else loss).backward()
-        if self._notes is None:
-            left_out = [parameter for parameter in self._parameters if parameter.grad is None]
+        before = list(map(_gradient_version, self._parameters))
+        self._ddp(forward).backward()
+        if self._notes is None:  # DDP is still waiting for parameters that the pass left out.
+            left_out = [
+                p for p, version in zip(self._parameters, before, strict=True) if _gradient_version(p) == version
+            ]
             _Touch.apply(self._nothing(), *left_out).backward()
 
     def agree(self) -> Agreement:
@@ -134,6 +133,11 @@ class Replicas(Alone):
 
     def _nothing(self) -> Tensor:
         return torch.zeros((), device=self._group.device, requires_grad=True)
+
+
+def _gradient_version(parameter: Tensor) -> tuple[int, int] | None:
+    gradient = parameter.grad
+    return None if gradient is None else (gradient.data_ptr(), gradient._version)
 
 
 class _Calls(nn.Module):

@@ -60,15 +60,17 @@ class Stepper:
                 last = micro_batch is share.micro_batches[-1]
                 seed_all(derive(self._trainer.seed, "train", step, micro_batch.number), self._device)
                 self._replicas.accumulate(partial(self._forward, micro_batch, share.batch_rows, sums), last)
+                if step == 0:  # Later changes are rare, and are found when saving.
+                    self._learner.check_shapes()
                 for buffers in self._buffers:
                     buffers.after_micro_batch(micro_batch.number, last)
 
         self._check_trainable()
         agreed = self._replicas.agree()
+        self._learner.set_step(step + 1)  # A schedule that reads the progress sets the rate of the next step.
         updated = self._learner.updater.apply(_correction(share.batch_rows, agreed.loss_count), agreed.loss_total)
         for buffers in self._buffers:
             buffers.end(updated)
-        self._learner.set_step(step + 1)
         if self._has_after_update and updated:
             seed_all(derive(self._trainer.seed, "after_update", step), self._device)
             with torch.no_grad():

@@ -1,6 +1,7 @@
 """The class that users subclass."""
 
 import difflib
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -139,27 +140,23 @@ def overrides(trainer: Trainer, method: str) -> bool:
 
 
 def _check_names(cls: type[Trainer]) -> None:
-    declared = own_field_names(cls)
-    inherited = {name for base in cls.__mro__[1:] for name in own_field_names(base)}
-    methods = {
-        name
-        for base in cls.__mro__[1:]
-        for name, value in vars(base).items()
-        if _is_method(value) and name not in inherited
-    }
-    plain = [name for name, value in vars(cls).items() if not name.startswith("_") and not _is_method(value)]
-    for name in (*declared, *plain):
-        where = f"{cls.__name__}.{name}"
-        if name in OPTIONS or name in RESERVED:
-            raise Refused(f"{where} is named like an option. Rename it, or pass it to ls.fit or ls.main.")
-        if name in methods:
-            raise Refused(f"{where} is named like a method of the Trainer. Rename it.")
-        if name not in inherited and name not in cls.__annotations__:
-            for nearest in difflib.get_close_matches(name, inherited, n=1, cutoff=0.85):
-                raise Refused(f"{where} is not a field. Did you mean {nearest!r}? If not, give it a type annotation.")
     for name in own_field_names(Trainer):
-        if _is_method(vars(cls).get(name)):
+        if _is_method(inspect.getattr_static(cls, name)):
             raise Refused(f"The method {cls.__name__}.{name} is named like a field of the Trainer. Rename it.")
+    fields = {name for owner in cls.__mro__ for name in own_field_names(owner)}
+    methods = {name for owner in cls.__mro__ for name, value in vars(owner).items() if _is_method(value)}
+    methods = (methods - fields) | {name for name, value in vars(Trainer).items() if _is_method(value)}
+    for owner in cls.__mro__:
+        plain = [name for name, value in vars(owner).items() if not name.startswith("_") and not _is_method(value)]
+        for name in (*own_field_names(owner), *plain):
+            where = f"{owner.__name__}.{name}"
+            if name in OPTIONS or name in RESERVED:
+                raise Refused(f"{where} is named like an option. Rename it, or pass it to ls.fit or ls.main.")
+            if name in methods:
+                raise Refused(f"{where} is named like a method of the Trainer. Rename it.")
+            if name not in fields and name not in inspect.get_annotations(owner):
+                for near in difflib.get_close_matches(name, fields, n=1, cutoff=0.85):
+                    raise Refused(f"{where} is not a field. Did you mean {near!r}? If not, give it a type annotation.")
 
 
 def _is_method(value: Any) -> bool:

@@ -19,6 +19,10 @@ from lockstep.trainers.trainer import Trainer, overrides
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 
 
+def _rates(groups: list[dict[str, Any]]) -> list[float]:
+    return [float(group.get("lr") or 0) for group in groups]
+
+
 class Updater:
     """The optimizer and its schedule."""
 
@@ -27,18 +31,19 @@ class Updater:
         if not isinstance(self.optimizer, Optimizer):
             raise Refused(f"build_optimizer returned a {type(self.optimizer).__name__}, not a torch optimizer.")
         self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        fused = fuse(self.optimizer, device)
-        self._step = Shortcut(self.optimizer)
         self.schedule = trainer.build_schedule(self.optimizer)
         if isinstance(self.schedule, ReduceLROnPlateau) or not hasattr(self.schedule or self.optimizer, "step"):
             raise Refused(
                 f"build_schedule returned a {type(self.schedule).__name__}. "
                 "Return a torch scheduler whose step() takes no metric."
             )
+        fused = fuse(self.optimizer, device)  # After the schedule, which may set the momentum.
+        self._step = Shortcut(self.optimizer)
         self._clip = trainer.clip
         self._rates: list[float] = []
         self._rates_checksum = 0
-        self._updates = 0
+        self._steps = 0
+        self._skipped_steps: list[int] = []
         # A fused optimizer can skip an update on the GPU, unless Python code must know whether it did.
         self._skips_on_device = (
             fused and device.type == "cuda" and self.schedule is None and not overrides(trainer, "after_update")
@@ -47,7 +52,7 @@ class Updater:
     @property
     def last_lr(self) -> float:
         """The learning rate of the first parameter group in the last update."""
-        return self._rates[0] if self._rates else float(self.optimizer.param_groups[0].get("lr", 0.0))
+        return (self._rates or _rates(self.optimizer.param_groups))[0]
 
     def apply(self, scale: Number, loss: Number) -> bool | Tensor:
         """Scale the gradients, clip them and update. Says whether it did."""
@@ -58,17 +63,18 @@ class Updater:
         if isinstance(finite, Tensor) and self._skips_on_device:
             self._step((~finite).float())
             return finite
-        if not finite:
-            return False
-        self._step(None)
-        self._advance_schedule()
-        return True
+        if finite:
+            self._step(None)
+        self._advance_schedule(bool(finite))
+        return bool(finite)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": self.optimizer.state_dict(),
             "schedule": None if self.schedule is None else self.schedule.state_dict(),
-            "scheduled_updates": self._updates,
+            "kinds": self._kinds(),
+            "scheduled_steps": self._steps,
+            "skipped_steps": self._skipped_steps,
             "rates": self._rates,
             "rates_checksum": self._rates_checksum,
         }
@@ -77,10 +83,13 @@ class Updater:
         """Continue from a checkpoint.
 
         With `replay`, `train_for` has changed, and the saved schedule may hold the old length. The
-        new one is run up to here instead; `replay` is told each update's number.
+        new one is run up to here instead; `replay` is told how many steps are done before each advance.
         """
-        if (self.schedule is None) != (state["schedule"] is None):
-            raise Refused("build_schedule was added or removed since the checkpoint. Undo that, or use another dir.")
+        if state["kinds"] != self._kinds():
+            raise Refused(
+                f"The checkpoint was trained with {state['kinds']}, and the Trainer now builds {self._kinds()}. "
+                "Undo that change, or use another dir."
+            )
         saved = state["optimizer"]
         keys: tuple[str, ...] = _IMPLEMENTATION
         if self.schedule is not None and replay is not None:
@@ -88,7 +97,12 @@ class Updater:
             keys = tuple({key for group in self.optimizer.param_groups for key in group} - {"params"})
         elif self.schedule is not None:
             self.schedule.load_state_dict(state["schedule"])
-        self._updates = state["scheduled_updates"]
+        elif replay is not None and _rates(saved["param_groups"]) != _rates(self.optimizer.param_groups):
+            raise Refused(
+                "The learning rate was changed outside build_schedule, so a new train_for may alter its past. "
+                "Keep train_for as it was, or start anew in another dir."
+            )
+        self._steps, self._skipped_steps = state["scheduled_steps"], state["skipped_steps"]
         self._rates, self._rates_checksum = state["rates"], state["rates_checksum"]
         for old, group in zip(saved["param_groups"], self.optimizer.param_groups, strict=False):
             old.update({key: group[key] for key in keys if key in group})
@@ -107,19 +121,26 @@ class Updater:
             torch._foreach_mul_(gradients, (self._clip / (norm + 1e-6)).clamp_(max=1.0))
         return (norm + loss).isfinite()
 
-    def _advance_schedule(self) -> None:
-        if self.schedule is not None:
-            self._rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-            packed = struct.pack(f"<{len(self._rates)}f", *self._rates)
-            self._rates_checksum = zlib.crc32(packed, self._rates_checksum)
-            self._updates += 1
-            self.schedule.step()
+    def _kinds(self) -> str:
+        return " and ".join(type(part).__name__ for part in (self.optimizer, self.schedule) if part is not None)
 
-    def _replay(self, state: dict[str, Any], at_update: Callable[[int], None]) -> None:
+    def _advance_schedule(self, updated: bool) -> None:
+        if self.schedule is None:
+            return
+        if updated:
+            self._rates = _rates(self.optimizer.param_groups)
+            self._rates_checksum = zlib.crc32(struct.pack(f"<{len(self._rates)}f", *self._rates), self._rates_checksum)
+            self.schedule.step()
+        else:
+            self._skipped_steps.append(self._steps)
+        self._steps += 1
+
+    def _replay(self, state: dict[str, Any], set_step: Callable[[int], None]) -> None:
         self.optimizer.step()  # With no gradients it changes nothing, and the scheduler does not warn.
-        for update in range(state["scheduled_updates"]):
-            at_update(update)
-            self._advance_schedule()
+        skipped = set(state["skipped_steps"])
+        for step in range(state["scheduled_steps"]):
+            set_step(step + 1)
+            self._advance_schedule(step not in skipped)
         if self._rates_checksum != state["rates_checksum"]:
             raise Refused(
                 "With this train_for, the schedule gives other learning rates for the steps already done. "

@@ -1,5 +1,6 @@
 """`ls.main`: a script's command line."""
 
+import dataclasses
 import os
 import shlex
 import sys
@@ -33,6 +34,8 @@ def main(trainer_class: type[Trainer], /, **defaults: Any) -> None:
 def _run(trainer_class: type[Trainer], defaults: Mapping[str, Any], arguments: Sequence[str]) -> None:
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise Refused(f"ls.main takes a Trainer class, like ls.main(MyTrainer), and got {trainer_class!r}.")
+    if dataclasses.is_dataclass(trainer_class):
+        raise Refused(f"Remove @dataclass from {trainer_class.__name__}: a Trainer takes its fields without it.")
     fields = trainer_fields(trainer_class)
     if "--help" in arguments or "-h" in arguments:
         print(_help(trainer_class, fields, defaults))

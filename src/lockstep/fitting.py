@@ -36,8 +36,9 @@ def fit(trainer: Trainer, **options: Any) -> Run:
 
 def start(given: Trainer, options: Options, how_to_resume: Callable[[str], str]) -> Run:
     """`fit`, with the caller's own wording for how to resume."""
-    launcher = Launcher(options)
+    Launcher(options)  # Refuses what cannot be met before build_data takes its time.
     trainer, sources = prepare(given, needs=("build_data", "build_model", "step"))
+    launcher = Launcher(options)  # Anew, since build_data may have started Ray.
     check_monitor(trainer, list(sources))
     continuation.choose_micro_batch(trainer.batch_size, trainer.micro_batch, None, options.worker_range[1])
     new = provenance.describe(trainer, options, sources)
@@ -118,8 +119,11 @@ class _Start:
         return True
 
     def _compare(self, old: Record) -> None:
-        not_shorter = self._total >= Duration.parse(old.fields["train_for"]).steps(self._order)
-        if changes := continuation.rewrites(old, self._record, provenance.defaults(self._trainer), not_shorter):
+        latest = self._keeper.latest
+        not_shorter = latest is None or self._total >= latest.standing.total_steps
+        defaults = provenance.defaults(self._trainer)
+        evaluated = self._keeper.has_evaluation
+        if changes := continuation.rewrites(old, self._record, defaults, not_shorter=not_shorter, evaluated=evaluated):
             raise Refused(
                 f"{self._folder} holds a run whose past these changes would rewrite:\n  "
                 + "\n  ".join(changes)
