@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,13 +62,11 @@ class Replicas(Alone):
             self._ddp = DistributedDataParallel(_Calls(parameters), gradient_as_bucket_view=True, init_sync=False)
         self._ddp.register_comm_hook(None, self._sum_bucket)
 
-        # DDP regroups its buckets after the first pass, which would make the first step of a resumed
-        # run add in another order. This pass is thrown away, and orders them last parameter first.
+        # DDP regroups its buckets at its second pass, which would make the first step of a resumed run add
+        # in another order. These two passes are thrown away, and order the buckets last parameter first.
         self.begin({}, Wishes())
-        chain = self._nothing()
-        for parameter in parameters:
-            chain = _Touch.apply(chain, parameter)
-        self._ddp(lambda: chain).backward()
+        for _ in range(2):
+            self._ddp(partial(reduce, _Touch.apply, parameters, self._nothing())).backward()
 
     def begin(self, sums: Sums, wishes: Wishes) -> None:
         super().begin(sums, wishes)
@@ -79,7 +78,7 @@ class Replicas(Alone):
                 self._ddp(forward).backward()
             return
         before = list(map(_gradient_version, self._parameters))
-        self._ddp(forward).backward()
+        self._forward_to_sum(forward).backward()
         if self._notes is None:  # DDP is still waiting for parameters that the pass left out.
             left_out = [
                 p for p, version in zip(self._parameters, before, strict=True) if _gradient_version(p) == version
@@ -100,6 +99,16 @@ class Replicas(Alone):
             total, count, stop, save = notes.tolist()[:4]
             return Agreement(total, count, Wishes(stop > 0, save > 0))
         return Agreement(notes[0], notes[1], self._one_step_late(notes[2:4]))
+
+    def _forward_to_sum(self, forward: Forward) -> Tensor:
+        if self._group.device.type == "cuda":  # torch.compile cuts its graphs at the buckets only inside DDP.
+            loss: Tensor = self._ddp(forward)
+            return loss
+        # All that DDP's forward has to do here. The rest of it is a fifteenth of a small model's step.
+        self._ddp.reducer.prepare_for_forward()
+        loss = forward()
+        self._ddp.reducer.prepare_for_backward([])
+        return loss
 
     def _sum_bucket(self, _: None, bucket: GradBucket) -> Future[Tensor]:
         if bucket.is_last():
