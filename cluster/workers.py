@@ -150,11 +150,13 @@ class Workers:
     def _explain(self, raised: mail.Raised) -> BaseException:
         """A rank also raises when another has died under it. Then the death is the cause."""
         causes = {}
-        pings = {rank: hello.actor.__ray_ready__.remote() for rank, hello in self._hellos.items()}
-        ray.wait(list(pings.values()), num_returns=len(pings), timeout=10)
+        pings = {
+            rank: hello.actor.__ray_ready__.remote() for rank, hello in self._hellos.items() if rank != raised.rank
+        }
+        deadline = time.monotonic() + 10
         for rank, ping in pings.items():
             try:
-                ray.get(ping, timeout=0)
+                ray.get(ping, timeout=max(0, deadline - time.monotonic()))
             except ray.exceptions.RayActorError as error:
                 causes[rank] = str(error)
             except ray.exceptions.GetTimeoutError:

@@ -19,6 +19,7 @@ from toys import Average, Everything, Toy, assert_board_agrees, assert_same_run,
 
 import lockstep as ls
 from lockstep.trainers import codec, history
+from lockstep.trainers.attributes import placed_like
 from lockstep.trainers.storage import Folder
 
 NAN = math.nan
@@ -240,6 +241,12 @@ def test_the_safetensors_library_reads_every_kind_of_tensor_back():
     }
     Path("file").write_bytes(codec.pack({"model": tensors})[codec.MODEL])
     torch.testing.assert_close(safetensors.torch.load_file("file"), tensors, rtol=0, atol=0)
+
+
+def test_saved_tensors_go_back_to_where_the_object_keeps_them():
+    saved = {"here": [torch.ones(1), 2], "late": (torch.ones(1),)}
+    placed = placed_like(saved, {"here": [torch.zeros(1)], "late": None}, torch.device("meta"))
+    assert (placed["here"][0].device.type, placed["here"][1], placed["late"][0].device.type) == ("cpu", 2, "meta")
 
 
 def test_state_that_cannot_be_saved_is_refused_before_training():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lockstep.datasets.errors import Refused, RunFailed
 from lockstep.trainers import codec
-from lockstep.trainers.attributes import stateful
+from lockstep.trainers.attributes import placed_like, stateful
 from lockstep.trainers.group import Group
 from lockstep.trainers.trainer import Trainer
 from lockstep.trainers.updater import Updater
@@ -19,6 +19,7 @@ class Learner:
 
     def __init__(self, trainer: Trainer, group: Group) -> None:
         self.trainer = trainer
+        self._device = group.device
         self.model = trainer.build_model()
         if not isinstance(self.model, nn.Module):
             raise Refused(f"build_model returned a {type(self.model).__name__}, not a torch.nn.Module.")
@@ -99,7 +100,7 @@ class Learner:
         resized = total_steps != self.trainer.progress.total_steps
         self.updater.load_state_dict(state["updater"], self.set_step if resized else None)
         for name, value in self._stateful.items():
-            value.load_state_dict(state["trainer"][name])
+            value.load_state_dict(placed_like(state["trainer"][name], value.state_dict(), self._device))
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -57,7 +57,9 @@ class Updater:
     def apply(self, scale: Number, loss: Number) -> bool | Tensor:
         """Scale the gradients, clip them and update. Says whether it did."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        if gradients and (isinstance(scale, Tensor) or scale != 1):
+        if gradients and isinstance(scale, Tensor):  # In another dtype it would take a kernel for each gradient.
+            torch._foreach_mul_(gradients, scale.to(torch.promote_types(gradients[0].dtype, torch.float32)))
+        elif gradients and scale != 1:
             torch._foreach_mul_(gradients, scale)
         finite = self._check_and_clip(gradients, loss)
         if isinstance(finite, Tensor) and self._skips_on_device:
