@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -65,7 +66,11 @@ def _serve(listener: socket.socket) -> dict | None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         client = listener.accept()[0]
-        if os.fork() == 0:
+        # Python 3.12 warns of any other thread. Those here are the idle pools of BLAS and of Arrow's
+        # allocator, which prepare for a fork themselves.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            in_child = os.fork() == 0
+        if in_child:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             listener.close()
             outputs = socket.recv_fds(client, 1, 2)[1]

@@ -68,7 +68,7 @@ def _read_pieces(pieces: list[Piece]) -> Iterator[tuple[ray.ObjectRef, int]]:
         override_num_blocks=len(pieces),
         # The workers may hold every CPU, so the readers take none, and are limited by number instead.
         num_cpus=0,
-        compute=ray.data.TaskPoolStrategy(size=max(1, int(ray.cluster_resources().get("CPU", 1)))),
+        compute=ray.data.TaskPoolStrategy(size=min(len(pieces), max(1, int(ray.cluster_resources().get("CPU", 1))))),
         label_selector=here if any(piece.local for piece in pieces) else None,
     )
     dataset.context.execution_options.preserve_order = True
