@@ -64,6 +64,11 @@ def become_worker(argv: list[str]) -> None:
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def ping(actor: Any) -> Any:
+    """A call that any actor answers. Getting its result raises if the actor has died."""
+    return actor.__ray_ready__.remote()
+
+
 def lean_trainer(*args: Any, **kwargs: Any) -> Any:
     """Ray Train's trainer, less two helper processes.
 

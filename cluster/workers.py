@@ -150,9 +150,7 @@ class Workers:
     def _explain(self, raised: mail.Raised) -> BaseException:
         """A rank also raises when another has died under it. Then the death is the cause."""
         causes = {}
-        pings = {
-            rank: hello.actor.__ray_ready__.remote() for rank, hello in self._hellos.items() if rank != raised.rank
-        }
+        pings = {rank: ray_internals.ping(hello.actor) for rank, hello in self._hellos.items() if rank != raised.rank}
         deadline = time.monotonic() + 10
         for rank, ping in pings.items():
             try:

@@ -50,3 +50,16 @@ def test_the_trainer_has_no_unused_helpers():
     names = {type(callback).__name__ for callback in ray_internals.lean_trainer(print)._create_default_callbacks()}
     assert "AcceleratorSetupCallback" in names
     assert not names & {"DatasetsCallback", "PlacementGroupCleanerCallback"}
+
+
+def test_a_ping_tells_a_live_actor_from_a_dead_one():
+    @ray.remote
+    class Mortal:
+        def die(self):
+            os._exit(1)
+
+    actor = Mortal.remote()
+    assert ray.get(ray_internals.ping(actor))
+    actor.die.remote()
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(ray_internals.ping(actor))

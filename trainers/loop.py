@@ -12,7 +12,6 @@ import torch
 from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import Refused, RunFailed, suggest
 from lockstep.datasets.feed import Feed
-from lockstep.datasets.order import Order
 from lockstep.datasets.resident import Resident
 from lockstep.trainers import codec, generators, precision
 from lockstep.trainers.durations import Duration
@@ -25,7 +24,7 @@ from lockstep.trainers.ranking import Metrics, Monitor, metric_key
 from lockstep.trainers.replicas import Wishes
 from lockstep.trainers.standing import Standing
 from lockstep.trainers.stepper import Outcome, Stepper
-from lockstep.trainers.trainer import Progress, Trainer
+from lockstep.trainers.trainer import Progress, Trainer, plan
 
 MOST_SKIPS_IN_A_ROW = 20
 _REPORT_SECONDS = 0.5
@@ -50,8 +49,7 @@ class Loop:
         sets = {name: Resident(blocks, name, group.device) for name, blocks in data.items()}
         self._padding = {name: rows.padding() for name, rows in sets.items()}
         self._feeds = {name: Feed(rows, trainer.micro_batch, group.rank, group.size) for name, rows in sets.items()}
-        self._order = Order(sets["train"].rows, trainer.batch_size, trainer.seed)
-        self._total = Duration.parse(trainer.train_for).steps(self._order)
+        self._order, self._total = plan(trainer, sets["train"].rows)
         self._log_every, self._eval_every, self._save_every = map(
             Duration.parse, (options.log_every, trainer.eval_every, options.save_every)
         )

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from lockstep.datasets.errors import Refused, suggest
-from lockstep.datasets.order import Order
 from lockstep.datasets.resident import Resident
 from lockstep.datasets.source import Source, read_here
 from lockstep.datasets.splits import as_sources
@@ -12,7 +11,7 @@ from lockstep.trainers import generators
 from lockstep.trainers.attributes import stateful
 from lockstep.trainers.fields import resolve
 from lockstep.trainers.ranking import Monitor
-from lockstep.trainers.trainer import Trainer, overrides, trainer_fields
+from lockstep.trainers.trainer import Trainer, overrides, plan, trainer_fields
 
 
 def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[str, Source]]:
@@ -56,7 +55,8 @@ def batch(trainer: Trainer, step: int) -> dict[str, Any]:
         raise Refused(f"step={step} is not valid: steps count from 0.")
     trainer, sources = prepare(trainer, needs=("build_data",))
     rows = Resident(read_here(sources["train"]), "train", generators.CPU)
-    return rows.take(Order(rows.rows, trainer.batch_size, trainer.seed).batch(step))
+    order, _ = plan(trainer, rows.rows)
+    return rows.take(order.batch(step))
 
 
 def _check_fields(trainer: Trainer) -> None:

@@ -11,7 +11,7 @@ from pydantic import Field as Limits
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.order import Order
-from lockstep.trainers.durations import Work
+from lockstep.trainers.durations import Duration, Work
 from lockstep.trainers.fields import Field, fields_of, own_field_names, resolve
 from lockstep.trainers.options import OPTIONS, RESERVED
 from lockstep.trainers.ranking import Monitor
@@ -132,6 +132,12 @@ class Trainer:
 def trainer_fields(cls: type[Trainer]) -> dict[str, Field]:
     """The fields of a Trainer class, its own and inherited."""
     return fields_of(cls, Trainer)
+
+
+def plan(trainer: Trainer, rows: int) -> tuple[Order, int]:
+    """The order of so many training rows, and the number of steps in `train_for`."""
+    order = Order(rows, trainer.batch_size, trainer.seed)
+    return order, Duration.parse(trainer.train_for).steps(order)
 
 
 def overrides(trainer: Trainer, method: str) -> bool:

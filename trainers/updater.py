@@ -32,7 +32,8 @@ class Updater:
             raise Refused(f"build_optimizer returned a {type(self.optimizer).__name__}, not a torch optimizer.")
         self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.schedule = trainer.build_schedule(self.optimizer)
-        if isinstance(self.schedule, ReduceLROnPlateau) or not hasattr(self.schedule or self.optimizer, "step"):
+        usable = hasattr(self.schedule, "step") and not isinstance(self.schedule, ReduceLROnPlateau)
+        if self.schedule is not None and not usable:
             raise Refused(
                 f"build_schedule returned a {type(self.schedule).__name__}. "
                 "Return a torch scheduler whose step() takes no metric."

@@ -9,11 +9,9 @@ from typing import Any
 
 from lockstep.cluster.launcher import Launcher
 from lockstep.datasets.errors import LockstepError, Refused
-from lockstep.datasets.order import Order
 from lockstep.datasets.source import Source
 from lockstep.trainers import continuation, directory, provenance
 from lockstep.trainers.display import Display, format_metrics, format_path, format_time
-from lockstep.trainers.durations import Duration
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
 from lockstep.trainers.options import Options
@@ -23,7 +21,7 @@ from lockstep.trainers.recorder import Recorder
 from lockstep.trainers.run import Run
 from lockstep.trainers.signals import Signals
 from lockstep.trainers.storage import Folder
-from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.trainer import Trainer, plan
 
 
 def fit(trainer: Trainer, **options: Any) -> Run:
@@ -61,8 +59,8 @@ class _Start:
         self, trainer: Trainer, options: Options, sources: Mapping[str, Source], folder: Folder, new: Record
     ) -> None:
         self._trainer, self._sources, self._folder, self._record = trainer, sources, folder, new
-        self._order = Order(sources["train"].rows, trainer.batch_size, trainer.seed)
-        self._total = Duration.parse(trainer.train_for).steps(self._order)
+        rows = sources["train"].rows
+        _, self._total = plan(trainer, rows)
         self._display = Display(self._total)
         say = self._display.say
         self._keeper = Keeper(folder, say)
@@ -78,7 +76,7 @@ class _Start:
         )
         new.fields["micro_batch"] = trainer.micro_batch
         say(
-            f"{new.trainer} in {format_path(str(folder))}: {self._order.rows:,} rows, {self._total:,} steps, "
+            f"{new.trainer} in {format_path(str(folder))}: {rows:,} rows, {self._total:,} steps, "
             f"batch_size={trainer.batch_size}, micro_batch={trainer.micro_batch}"
         )
         if remark:
