@@ -91,7 +91,8 @@ class Lock:
                 self._write_lease()
 
     def _write_lease(self) -> None:
-        self._folder.write(NAME, f"{self._holder} {time.time()}".encode())
+        # Of a fixed length: a read asks for the size first, and a renewal may come before it gets the bytes.
+        self._folder.write(NAME, f"{self._holder} {time.time():017.6f}".encode())
 
     def _read_lease(self) -> tuple[str, float]:
         try:
