@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test setup lint benchmark
+.PHONY: run test setup lint benchmark benchmark-data
 
 run: $(VENV)/example.installed
 	$(BIN)/python run.py $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/dev.installed
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+benchmark-data: $(VENV)/benchmark.installed
+	$(BIN)/python benchmarks/compare_data.py $(ARGS)
 
 setup: $(VENV)/example.installed $(VENV)/dev.installed
 

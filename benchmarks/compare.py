@@ -31,6 +31,7 @@ class Contestant(NamedTuple):
 
 CONTESTANTS = {
     "lockstep-2": Contestant("Lockstep, 2 workers", "with_lockstep.py 2"),
+    "lockstep-2-window": Contestant("Lockstep, 2 workers, streaming", "with_lockstep.py 2 window", "lockstep-2"),
     "ray": Contestant("Ray Train + Ray Data, 2 workers", "with_ray.py stream", "lockstep-2"),
     "ray-materialized": Contestant("the same, data materialized", "with_ray.py materialize", "lockstep-2"),
     "lightning-2": Contestant("Lightning DDP, 2 workers", "with_lightning.py 2", "lockstep-2"),
@@ -70,6 +71,7 @@ def measure(contestant, model, device, data):
         settings = {"DATA": data, "OUT": out, "MODEL": model, "DEVICE": device}
         environment = os.environ | {f"BENCHMARK_{name}": str(value) for name, value in settings.items()}
         environment["PYTHONPATH"] = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
+        environment["LOCKSTEP_CACHE"] = f"{out}/cache"
         log = Path(out, "output")
         with log.open("w") as output:
             began = time.time()

@@ -54,6 +54,18 @@ class ResNet(Images):
         return self.layers(F.pad(images, [6] * 4)[which, rows[:, :, None], columns[:, None]][:, None] / 255)
 
 
+class Photos(nn.Module):
+    """For 224 by 224 pixels in colour, and small enough for loading to matter on a CPU."""
+
+    def __init__(self):
+        super().__init__()
+        layers = [nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 4), nn.ReLU()]
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+
+    def forward(self, images):
+        return self.layers(images[:, :, ::2, ::2] / 255)
+
+
 class GPT2(nn.Module):
     """GPT-2 small, predicting the next of 1,024 pixel values. Needs transformers."""
 

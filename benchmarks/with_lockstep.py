@@ -1,4 +1,4 @@
-"""The job in Lockstep. Arguments: the number of workers, and "compiled" to compile the model."""
+"""The job in Lockstep. Arguments: the number of workers, "compiled" to compile the model, and "window" to stream."""
 
 import sys
 
@@ -17,7 +17,8 @@ class Fashion(ls.Trainer):
     monitor = "accuracy:max"
 
     def build_data(self):
-        return {"train": ls.read(job.DATA / "train"), "val": ls.read(job.DATA / "val")}
+        window = 6000 if "window" in sys.argv else None
+        return {"train": ls.read(job.DATA / "train", window=window), "val": ls.read(job.DATA / "val")}
 
     def build_model(self):
         return job.build_model("compiled" in sys.argv)

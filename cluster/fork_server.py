@@ -24,7 +24,7 @@ import psutil
 from lockstep.cluster import processes
 
 # Importing these starts no CUDA context and no thread pool that a fork would break.
-_PRELOAD = ("ray.train", "torch", "torch._dynamo", "lockstep.cluster.worker", "lockstep.datasets.parquet")
+_PRELOAD = ("ray.train", "torch", "torch._dynamo", "lockstep.cluster.worker", "lockstep.datasets.formats.parquet")
 
 
 class Server(NamedTuple):

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
 from lockstep.cluster import placement, session
-from lockstep.datasets.source import Source, read_here
+from lockstep.datasets import spreading
+from lockstep.datasets.feed import Here
+from lockstep.datasets.splits import Split
 from lockstep.trainers.group import Group
 from lockstep.trainers.loop import Loop
 from lockstep.trainers.options import Options
@@ -24,14 +26,22 @@ class Launcher:
         self._address = placement.cluster_address()
         self._local = None if self._address else placement.on_this_machine(options)
 
-    def train(self, trainer: Trainer, sources: Mapping[str, Source], recorder: Recorder) -> str | None:
+    @contextmanager
+    def preparing(self, trainer_class: type) -> Iterator[None]:
+        """Within this, heavy functions of data run on the cluster if there is one. It is joined only for them."""
+        with (
+            ExitStack() as stack,
+            spreading.using(_Cluster(self._address, trainer_class, stack) if self._address else None),
+        ):
+            yield
+
+    def train(self, trainer: Trainer, splits: Mapping[str, Split], recorder: Recorder) -> str | None:
         """Returns what `Loop.run` did."""
         local, say = self._local, recorder.display.say
         if local and local.workers == 1:
             say(f"Training on {local}, in this process.")
             device = torch.device("cuda", torch.cuda.current_device()) if local.gpus else torch.device("cpu")
-            data = {name: read_here(source) for name, source in sources.items()}
-            return Loop(trainer, self._options, data, Group(device), recorder).run(recorder.resume())
+            return Loop(trainer, self._options, splits, Here(splits), Group(device), recorder).run(recorder.resume())
 
         with _ray_log(recorder.folder) as log:
             if local:
@@ -47,7 +57,23 @@ class Launcher:
                 if not local:
                     say(f"Training on {supervisor.fit_cluster(self._options)} with DDP, on the Ray cluster.")
                 threads = max(1, placement.cores() // local.workers) if local else 1
-                return supervisor.supervise(trainer, self._options, sources, recorder, threads, log)
+                return supervisor.supervise(trainer, self._options, splits, recorder, threads, log)
+
+
+class _Cluster:
+    """A `Processes` that joins the cluster when it is first needed."""
+
+    seconds_to_start = 1.0
+    local = False
+
+    def __init__(self, address: str, trainer_class: type, stack: ExitStack) -> None:
+        self._address, self._trainer_class, self._stack = address, trainer_class, stack
+
+    def start(self, function: spreading.Function) -> spreading.Crew | None:
+        self._stack.enter_context(session.joined(self._address, lambda line: None))
+        from lockstep.cluster.crews import Actors
+
+        return Actors(self._trainer_class).start(function)
 
 
 @contextmanager

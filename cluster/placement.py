@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from lockstep.datasets.errors import Refused
+from lockstep.datasets.threads import cores
 from lockstep.trainers.options import Options
 
 # More workers than cores are of use for trying DDP on a small machine; many more only thrash.
@@ -25,10 +26,6 @@ class Placement:
 
     def __str__(self) -> str:
         return f"{self.workers} {'GPU' if self.gpus else 'CPU'} worker{'s' * (self.workers > 1)}"
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def on_this_machine(options: Options) -> Placement:

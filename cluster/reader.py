@@ -1,9 +1,9 @@
 """Reads data sets through Ray Data into the object store, where the workers of a node share one copy."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,41 +11,83 @@ import ray
 import ray.data
 from ray.data.block import BlockMetadata
 
-from lockstep.datasets.columns import Block, count_rows
-from lockstep.datasets.errors import Refused
-from lockstep.datasets.source import Piece, Source
+from lockstep.datasets import arrow, scanning
+from lockstep.datasets.columns import Block
+from lockstep.datasets.errors import LockstepError
+from lockstep.datasets.feed import Supply
+from lockstep.datasets.source import Source
+from lockstep.datasets.splits import Split
+from lockstep.datasets.spreading import Processes
 
-BlockRefs = dict[str, list[ray.ObjectRef]]
+
+@dataclass(frozen=True)
+class Stored:
+    """What the driver put in the object store for the workers."""
+
+    blocks: dict[str, list[ray.ObjectRef]]
+    """Of each data set that is not streamed."""
+    sources: dict[str, ray.ObjectRef]
+    """Of each one that is."""
+    node: str
+    """The driver's, where local files are."""
 
 
-def read(sources: Mapping[str, Source], stop_requested: Callable[[], bool]) -> BlockRefs | None:
-    """References to the blocks of every data set, in order, unless a stop is requested meanwhile."""
-    parts = {name: source.parts() for name, source in sources.items()}
-    pieces = [piece for part in parts.values() if isinstance(part, list) for piece in part]
+class _Piece(NamedTuple):
+    source: ray.ObjectRef
+    rows: np.ndarray | range
+    epoch: int
+    size: int
+    local: bool
+
+
+def store(splits: Mapping[str, Split], stop_requested: Callable[[], bool]) -> Stored | None:
+    """On the driver: read all that stays in memory, unless a stop is requested meanwhile."""
+    node = ray.get_runtime_context().get_node_id()
+    sources = {name: ray.put(split.source) for name, split in splits.items() if not split.source.in_memory}
+    held = {name: split.source for name, split in splits.items() if not split.is_streamed}
+    pieces = [p for name, s in held.items() if name in sources for p in _pieces(s, sources[name], range(s.rows), 0)]
     # One execution for all the sets, since starting one costs more than reading a small set.
-    blocks = _read_pieces(pieces)
-    refs: BlockRefs = {}
-    for name, part in parts.items():
-        refs[name] = [ray.put(part)] if isinstance(part, dict) else []
-        missing = 0 if isinstance(part, dict) else sources[name].rows
+    read = _read(pieces, node, _cpus())
+    blocks: dict[str, list[ray.ObjectRef]] = {}
+    for name, source in held.items():
+        blocks[name] = list(map(ray.put, scanning.read_whole(source))) if source.in_memory else []
+        missing = 0 if source.in_memory else source.rows
         while missing > 0:
             if stop_requested():
                 return None
-            ref, rows = next(blocks)
-            refs[name].append(ref)
+            ref, rows = next(read)
+            blocks[name].append(ref)
             missing -= rows
-    for _ in blocks:  # Lets the execution end.
+    for _ in read:  # Lets the execution end.
         pass
-    return refs
+    return Stored(blocks, {name: ref for name, ref in sources.items() if name not in held}, node)
 
 
-def fetch(refs: BlockRefs) -> dict[str, list[Block]]:
-    """On a worker: the blocks, as views of the object store."""
-    return {name: [block for stored in ray.get(own) for block in _blocks(stored)] for name, own in refs.items()}
+class OnWorker(Supply):
+    """A worker's `Supply`. Its blocks are views of the object store."""
+
+    def __init__(self, stored: Stored, processes: Processes, workers: int) -> None:
+        self.resident = {name: _fetch(refs) for name, refs in stored.blocks.items()}
+        self.processes = processes
+        self._stored = stored
+        self._tasks = max(1, _cpus() // workers)
+
+    def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
+        # An execution for each window, since one that went on would read ahead as far as the object store allows.
+        pieces = _pieces(split.source, self._stored.sources[split.name], rows, epoch)
+        return _fetch([ref for ref, _ in _read(pieces, self._stored.node, self._tasks)])
+
+
+def _cpus() -> int:
+    return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+
+def _pieces(source: Source, ref: ray.ObjectRef, rows: np.ndarray | range, epoch: int) -> list[_Piece]:
+    return [_Piece(ref, own, epoch, len(own) * source.row_bytes, source.local) for own in source.pieces(rows)]
 
 
 class _Pieces(ray.data.Datasource):
-    def __init__(self, pieces: list[Piece]) -> None:
+    def __init__(self, pieces: list[_Piece]) -> None:
         super().__init__()
         self._pieces = pieces
 
@@ -54,22 +96,21 @@ class _Pieces(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         return [
-            ray.data.ReadTask(partial(_read_tables, piece), BlockMetadata(piece.rows, piece.size, None, None))
+            ray.data.ReadTask(partial(_read_tables, piece), BlockMetadata(len(piece.rows), piece.size, None, None))
             for piece in self._pieces
         ]
 
 
-def _read_pieces(pieces: list[Piece]) -> Iterator[tuple[ray.ObjectRef, int]]:
+def _read(pieces: list[_Piece], node: str, tasks: int) -> Iterator[tuple[ray.ObjectRef, int]]:
     if not pieces:
         return
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     dataset = ray.data.read_datasource(
         _Pieces(pieces),
         override_num_blocks=len(pieces),
         # The workers may hold every CPU, so the readers take none, and are limited by number instead.
         num_cpus=0,
-        compute=ray.data.TaskPoolStrategy(size=min(len(pieces), max(1, int(ray.cluster_resources().get("CPU", 1))))),
-        label_selector=here if any(piece.local for piece in pieces) else None,
+        compute=ray.data.TaskPoolStrategy(size=min(len(pieces), tasks)),
+        label_selector={"ray.io/node-id": node} if any(piece.local for piece in pieces) else None,
     )
     dataset.context.execution_options.preserve_order = True
     dataset.context.target_max_block_size = None  # The pieces are already cut into blocks.
@@ -78,39 +119,19 @@ def _read_pieces(pieces: list[Piece]) -> Iterator[tuple[ray.ObjectRef, int]]:
         for bundle in dataset.iter_internal_ref_bundles():
             for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
                 yield ref, metadata.num_rows or 0
-    except Refused as error:
+    except LockstepError as error:
         raise getattr(error, "cause", error) from None
 
 
-def _read_tables(piece: Piece) -> Iterator[pa.Table]:
-    return map(_to_table, piece.read())
+def _read_tables(piece: _Piece) -> Iterator[pa.Table]:
+    blocks = ray.get(piece.source).read_piece(piece.rows, piece.epoch)
+    return (pa.Table.from_batches([arrow.to_stored(block)]) for block in blocks)
 
 
-def _to_table(block: Block) -> pa.Table:
-    """Tensors travel as raw bytes, so that every dtype comes back without a copy."""
-    fields, arrays = [], []
-    for name, column in block.items():
-        layout = None
-        if isinstance(column, np.ndarray):
-            layout = {"numpy": json.dumps([column.dtype.str, column.shape[1:]])}
-            kind = pa.binary(column[0].nbytes)
-            column = pa.Array.from_buffers(kind, count_rows(block), [None, pa.py_buffer(column)])
-        fields.append(pa.field(name, column.type, metadata=layout))
-        arrays.append(column)
-    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
-
-
-def _blocks(stored: Block | pa.Table) -> list[Block]:
+def _fetch(refs: list[ray.ObjectRef]) -> list[Block]:
     # Ray Data joins a task's tables into one, with a chunk for each. Combining the chunks would copy them.
-    return [stored] if isinstance(stored, dict) else list(map(_from_batch, stored.to_batches()))
-
-
-def _from_batch(batch: pa.RecordBatch) -> Block:
-    block: Block = {}
-    for field, array in zip(batch.schema, batch.columns, strict=True):
-        block[field.name] = array
-        if field.metadata:
-            dtype, shape = json.loads(field.metadata[b"numpy"])
-            start = array.offset * field.type.byte_width
-            block[field.name] = np.ndarray((len(array), *shape), dtype, array.buffers()[1], start)
-    return block
+    return [
+        block
+        for stored in ray.get(refs)
+        for block in ([stored] if isinstance(stored, dict) else map(arrow.from_stored, stored.to_batches()))
+    ]

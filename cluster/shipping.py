@@ -1,4 +1,4 @@
-"""Takes a Trainer to the workers."""
+"""Takes a Trainer, or a function of its data, to other processes."""
 
 import os
 import pickle
@@ -16,13 +16,12 @@ import torch
 from ray import cloudpickle  # Unlike the package of that name, it keeps file names for tracebacks.
 
 from lockstep.datasets.errors import Refused
-from lockstep.trainers.trainer import Trainer
 from lockstep.trainers.user_code import user_modules
 
 
 @dataclass(frozen=True)
 class Shipped:
-    """A Trainer, and what surrounds it in the process that started the run."""
+    """A user's object, and what surrounds it in the process that started the run."""
 
     pickled: bytes
     module_values: bytes
@@ -35,10 +34,10 @@ class Shipped:
     deterministic: tuple[bool, bool]
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Shipped":
+    def of(cls, value: Any, trainer_class: type) -> "Shipped":
         return cls(
-            _pickled(trainer),
-            _module_values(type(trainer)),
+            _pickled(value, trainer_class),
+            _module_values(trainer_class),
             os.getcwd(),
             [os.path.abspath(folder) for folder in sys.path],
             sys.argv,
@@ -47,7 +46,7 @@ class Shipped:
             (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         )
 
-    def unpack(self) -> Trainer:
+    def unpack(self) -> Any:
         with suppress(OSError):  # Another host may not have it.
             os.chdir(self.working_directory)
         sys.path[:] = dict.fromkeys(self.import_path + sys.path)
@@ -56,11 +55,11 @@ class Shipped:
         torch.set_float32_matmul_precision(self.matmul_precision)
         if self.deterministic[0]:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
-        trainer: Trainer = pickle.loads(self.pickled)
+        value = pickle.loads(self.pickled)
         for name, values in pickle.loads(self.module_values).items():
             if name in sys.modules:
                 vars(sys.modules[name]).update(values)
-        return trainer
+        return value
 
 
 def _module_values(cls: type) -> bytes:
@@ -81,11 +80,11 @@ def _is_plain(value: Any, depth: int = 8) -> bool:
     return value is None or isinstance(value, int | float | str | bytes | PurePath | Enum | np.ndarray | torch.Tensor)
 
 
-def _pickled(trainer: Trainer) -> bytes:
+def _pickled(value: Any, trainer_class: type) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(trainer))
+        return bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise Refused(
-            f"{type(trainer).__name__} cannot be sent to the workers: {error}. "
-            "Make such objects in build_model, which runs on each worker."
+            f"{trainer_class.__name__} or its data cannot be sent to the workers: {error}. "
+            "Make such objects in build_model, which runs on each worker, or in a data set on first use."
         ) from None

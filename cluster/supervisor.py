@@ -13,7 +13,7 @@ from lockstep.cluster.shipping import Shipped
 from lockstep.cluster.worker import Job
 from lockstep.cluster.workers import Workers, WorkersLost
 from lockstep.datasets.errors import RunFailed
-from lockstep.datasets.source import Source
+from lockstep.datasets.splits import Split, without_rows
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.options import Options
 from lockstep.trainers.recorder import Recorder
@@ -21,16 +21,17 @@ from lockstep.trainers.trainer import Trainer
 
 
 def supervise(
-    trainer: Trainer, options: Options, sources: Mapping[str, Source], recorder: Recorder, threads: int, log: Log
+    trainer: Trainer, options: Options, splits: Mapping[str, Split], recorder: Recorder, threads: int, log: Log
 ) -> str | None:
     """Returns what `Loop.run` did."""
-    shipped = Shipped.of(trainer)
+    shipped = Shipped.of((trainer, {name: without_rows(split) for name, split in splits.items()}), type(trainer))
+    pipeline = splits["train"].source.pipeline
     data = None
     failures = 0
     while placement := _wait_for_room(options, recorder):
         try:
-            with closing(Workers(placement, log)) as workers:
-                data = data or reader.read(sources, recorder.stop_requested)  # While the workers start.
+            with closing(Workers(placement, pipeline, log)) as workers:
+                data = data or reader.store(splits, recorder.stop_requested)  # While the workers start.
                 if data is None:
                     return None
                 return workers.run(Job(shipped, options, data, recorder.resume(), placement, threads), recorder)

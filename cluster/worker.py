@@ -21,6 +21,7 @@ from ray import cloudpickle
 
 from lockstep.cluster import mailbox as mail
 from lockstep.cluster import reader
+from lockstep.cluster.crews import Actors
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.shipping import Shipped
 from lockstep.trainers import tracebacks
@@ -35,9 +36,10 @@ _NEVER = timedelta(days=7)
 
 @dataclass(frozen=True)
 class Job:
-    trainer: Shipped
+    shipped: Shipped
+    """The Trainer and its splits."""
     options: Options
-    data: reader.BlockRefs
+    data: reader.Stored
     resume: Resume | None
     placement: Placement
     threads: int
@@ -60,7 +62,14 @@ def serve(mailbox: Any) -> None:
             with redirect_stdout(_Lines(link)), redirect_stderr(_Lines(link)):
                 job: Job = ray.get(begin.job)
                 link.group = _join_group(job, begin, rank, address, listener)
-                link.loop = Loop(job.trainer.unpack(), job.options, reader.fetch(job.data), link.group, link)
+                trainer, splits = job.shipped.unpack()
+                workers = job.placement.workers
+                supply = reader.OnWorker(
+                    job.data,
+                    Actors(type(trainer), workers * (1 if job.placement.gpus else job.threads), workers),
+                    workers,
+                )
+                link.loop = Loop(trainer, job.options, splits, supply, link.group, link)
                 ending = link.loop.run(job.resume)
             link.send(mail.Done(ending))
         except BaseException as error:

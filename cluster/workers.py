@@ -20,6 +20,7 @@ from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
 from lockstep.cluster.worker import Job
 from lockstep.datasets.errors import LockstepError, RunFailed
+from lockstep.datasets.pipeline import Pipeline
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.events import Snapshot
 from lockstep.trainers.recorder import Recorder
@@ -35,9 +36,9 @@ class WorkersLost(RunFailed):
 class Workers:
     """Ray Train's `fit` runs in a thread, and its workers wait at the mailbox for a job."""
 
-    def __init__(self, placement: Placement, log: Log) -> None:
+    def __init__(self, placement: Placement, pipeline: Pipeline | None, log: Log) -> None:
         """Begin to start the workers."""
-        self._placement, self._log = placement, log
+        self._placement, self._pipeline, self._log = placement, pipeline, log
         self._hellos: dict[int, mail.Hello] = {}
         self._busy = False
         self._collecting: Any = None
@@ -86,7 +87,8 @@ class Workers:
             if recorder.stop_requested() and not stop_sent:
                 stop_sent = True
                 self._order(mail.STOP)
-            if recorder.is_saving:  # The workers may be waiting for slow storage.
+            # The workers may be waiting for slow storage, or for a pass over their data.
+            if recorder.is_saving or (self._pipeline and self._pipeline.is_moving()):
                 watch.moved(time.monotonic())
             if watch.wants_roll_call(time.monotonic()):
                 self._order(mail.ROLL_CALL)
@@ -186,6 +188,8 @@ class Workers:
 
     def _run_fit(self) -> None:
         gpus = self._placement.gpus
+        # A Ray pipeline's tasks ask for a CPU each, and would wait for ever if the workers held them all.
+        cpu = {"CPU": 0, "memory": 1 << 20} if self._pipeline and self._pipeline.is_ray else {"CPU": 1}
         # The controller would report the workers that `close` ends as a failure. Its own files keep every level.
         settings: dict[str, Any] = {"logging_config": ray.train.LoggingConfig("CRITICAL")}
         settings["callbacks"] = [train_hooks.ReportDeaths(self._mailbox)]
@@ -198,7 +202,8 @@ class Workers:
                     scaling_config=ray.train.ScalingConfig(
                         num_workers=self._placement.workers,
                         use_gpu=bool(gpus),
-                        resources_per_worker={"GPU": gpus} if gpus else {"CPU": 1},
+                        resources_per_worker={"GPU": gpus} if gpus else cpu,
+                        placement_strategy="PACK" if gpus or cpu["CPU"] else "SPREAD",
                     ),
                     run_config=ray.train.RunConfig(storage_path=unused, **settings),
                 ).fit()

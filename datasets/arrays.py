@@ -1,62 +1,73 @@
-"""A data set given as a dict of arrays."""
+"""A source in memory."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from lockstep.datasets.columns import Block, Column, count_rows
+from lockstep.datasets import arrow, columns
+from lockstep.datasets.columns import Block, Column
 from lockstep.datasets.errors import Refused
+from lockstep.datasets.rows import column_of
 from lockstep.datasets.source import Source
 
 
 class Arrays(Source):
-    """Columns of equal length: NumPy arrays, tensors or lists."""
+    """Columns of equal length: NumPy arrays, tensors, Arrow arrays or lists."""
 
-    def __init__(self, arrays: Mapping[str, Any], where: str) -> None:
-        self._block = {name: _column(values, f"Column {name!r} of {where}") for name, values in arrays.items()}
-        lengths = {name: len(column) for name, column in self._block.items()}
+    in_memory = True
+
+    def __init__(self, block: Block, rows: int | None = None, faults: Mapping[str, str] = {}) -> None:
+        self._block, self.faults = block, faults
+        self.rows = rows or (columns.count_rows(block) if block else 0)
+        self.row_bytes = max(1, columns.count_bytes(block) // max(1, self.rows))
+        self._learn(columns.kinds_of(block))
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any], where: str, fill: Mapping[str, Any]) -> "Arrays":
+        """From a user's values."""
+        block, faults, lengths = {}, {}, {}
+        for name, values in arrays.items():
+            what = f"Column {name!r} of {where}"
+            try:
+                block[name] = _column(name, values, what, fill.get(name))
+            except Refused as fault:
+                if not isinstance(values, pa.Array | pa.ChunkedArray):
+                    raise
+                faults[name] = str(fault)
+            lengths[name] = len(values)
         if len(set(lengths.values())) > 1:
             raise Refused(f"The columns of {where} differ in length: {lengths}. Give each one entry per row.")
-        self.rows = count_rows(self._block) if self._block else 0
+        return cls(block, max(lengths.values(), default=0), faults)
+
+    def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
+        block = {name: self._block[name] for name in self.names}
+        if rows[-1] - rows[0] == len(rows) - 1:
+            yield {name: column[rows[0] : rows[-1] + 1] for name, column in block.items()}
+        else:
+            yield columns.pick(block, rows)
 
     def fingerprint(self) -> str:
         checksum = 0
-        for name, column in sorted(self._block.items()):
+        for name in sorted(self._block.keys() & self.names):
+            column = self._block[name]
             if isinstance(column, np.ndarray):
                 checksum = zlib.crc32(f"{name} {column.dtype} {column.shape}".encode(), checksum)
                 checksum = zlib.crc32(column.data, checksum)
+            elif isinstance(column, pa.StructArray):
+                values = columns.Checksum()
+                values.add({name: column})
+                checksum = zlib.crc32(f"{columns.kinds_of({name: column})} {values}".encode(), checksum)
             else:
                 checksum = zlib.crc32(f"{name} {column.to_pylist()!a}".encode(), checksum)
         return f"{checksum:08x}"
 
-    def parts(self) -> Block:
-        return self._block
 
-
-def _column(values: Any, what: str) -> Column:
-    try:
-        if np.ma.is_masked(values):
-            raise TypeError("it has masked values")
-        array = values.numpy(force=True) if isinstance(values, torch.Tensor) else _as_array(values)
-        if array.ndim == 0:
-            raise TypeError(f"it is a single {type(values).__name__}")
-        if array.dtype.kind in "biufc":
-            return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-        listed = pa.array(array.tolist())
-        if not (pa.types.is_string(listed.type) or pa.types.is_binary(listed.type) or len(listed) == 0):
-            raise TypeError(f"it holds {listed.type} values as Python objects, or has gaps")
-        return listed
-    except (TypeError, ValueError, pa.ArrowException) as error:
-        raise Refused(
-            f"{what} cannot be used ({error}). Give numbers of one shape, or strings, with one entry per row."
-        ) from None
-
-
-def _as_array(values: Any) -> np.ndarray:
-    # NumPy would pad every string to the longest, and drop the zeros that end one.
-    is_text = isinstance(values, list | tuple) and any(isinstance(value, str | bytes) for value in values)
-    return np.asarray(values, dtype=object if is_text else None)
+def _column(name: str, values: Any, what: str, fill: Any) -> Column:
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        return column_of(values, what)
+    chunks = [chunk for chunk in getattr(values, "chunks", [values]) if len(chunk)]
+    blocks = [{name: arrow.convert(chunk, pa.field(name, values.type), what, fill)} for chunk in chunks]
+    return columns.join(blocks)[name] if blocks else np.empty(0)

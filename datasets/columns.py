@@ -1,49 +1,47 @@
-"""Columns as the workers hold them: NumPy for what becomes a tensor, Arrow for what stays a list."""
+"""Columns as the workers hold them: NumPy for numbers of one shape, Arrow for all else."""
 
-import json
-from collections.abc import Sequence
-from typing import TypeAlias
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from lockstep.datasets import ragged
 from lockstep.datasets.errors import Refused
 
 Column: TypeAlias = np.ndarray | pa.Array
 Block = dict[str, Column]
-"""Consecutive rows of a data set."""
+"""Some rows of a data set."""
 
-_RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
-
-
-def from_arrow(batch: pa.RecordBatch, where: str) -> Block:
-    """Convert Arrow columns, without a copy where their layout allows."""
-    return {
-        field.name: _convert(array, field, f"Column {field.name!r} of {where}")
-        for field, array in zip(batch.schema, batch.columns, strict=True)
-    }
+BLOCK_BYTES = 16 << 20
+MOST_ROW_BYTES = 256 << 20
 
 
-def join(blocks: Sequence[Block]) -> Block:
-    """Lay blocks end to end."""
-    if len(blocks) == 1:
-        return blocks[0]
-    return {
-        name: (np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)([b[name] for b in blocks])
-        for name, first in blocks[0].items()
-    }
+class Kind(NamedTuple):
+    """What a column holds."""
+
+    type: str
+    """A NumPy dtype, or an Arrow type."""
+    shape: tuple[int | None, ...] | None
+    """Of a row, with None for each axis that varies. None if the column does not hold numbers."""
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether only the length of a row varies, so that it can be padded."""
+        return self.shape is not None and self.shape[:1] == (None,) and None not in self.shape[1:]
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.type.removeprefix("large_")
+        return self.type + str(["n" if size is None else size for size in self.shape] or "").replace("'", "")
 
 
-def check_alike(blocks: Sequence[Block], where: str) -> None:
-    """Refuse blocks whose tensors could not be stacked into one batch."""
-    for name, first in blocks[0].items():
-        if isinstance(first, np.ndarray):
-            for block in blocks:
-                if block[name].shape[1:] != first.shape[1:]:
-                    raise _ragged(f"Column {name!r} of {where}", first.shape[1:], block[name].shape[1:])
+Kinds = dict[str, Kind]
 
 
-def count_rows(block: Block) -> int:
+def count_rows(block: Mapping[str, Column]) -> int:
     return len(next(iter(block.values())))
 
 
@@ -51,76 +49,169 @@ def count_bytes(block: Block) -> int:
     return sum(column.nbytes for column in block.values())
 
 
-def nesting(kind: pa.DataType) -> tuple[int, pa.DataType]:
-    """How many levels of lists a type has, and the type inside them."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return nesting(kind.storage_type)
-    if pa.types.is_dictionary(kind):
-        return nesting(kind.value_type)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        depth, inner = nesting(kind.value_type)
-        return depth + 1, inner
-    # The large types have no limit of 2 GB to a block.
-    return 0, {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+def check_row_size(size: float, what: str) -> None:
+    if size > MOST_ROW_BYTES:
+        raise Refused(
+            f"{what} takes {size / 2**20:,.0f} MiB, and a row may take {MOST_ROW_BYTES >> 20} MiB. Cut it up."
+        )
 
 
-def _convert(array: pa.Array, field: pa.Field, what: str) -> Column:
-    depth, inner = nesting(array.type)
-    if not (pa.types.is_integer(inner) or pa.types.is_floating(inner) or pa.types.is_boolean(inner)):
-        return array if depth or array.type == inner else array.cast(inner)
+def kinds_of(block: Block) -> Kinds:
+    return {name: _kind(column) for name, column in block.items()}
 
-    shape = [len(array)]
-    for level in range(depth + 1):
-        if isinstance(array, pa.ExtensionArray):
-            array = array.storage
-        if isinstance(array, pa.DictionaryArray):
-            array = array.dictionary_decode()
-        if array.null_count:
-            raise Refused(
-                f"{what} has missing values, which a tensor cannot hold. "
-                "Fill them in, drop those rows, or leave the column out with columns=[...]."
+
+def merge_kinds(ours: Kinds, theirs: Kinds) -> Kinds:
+    """The kinds that hold the rows of both."""
+    if ours == theirs:
+        return ours
+    if ours.keys() != theirs.keys():
+        raise Refused(f"Some rows have the columns {sorted(ours)} and others {sorted(theirs)}. Give all the same.")
+    return {name: _merge(name, kind, theirs[name]) for name, kind in ours.items()}
+
+
+def conform(block: Block, kinds: Kinds) -> Block:
+    """The block with these columns, each of its kind."""
+    return {name: _conform(block[name], kind) for name, kind in kinds.items()}
+
+
+def make_alike(blocks: Sequence[Block]) -> tuple[list[Block], Kinds]:
+    """Blocks that differ, as when only one has lists of several lengths, in the kinds that hold them all."""
+    kinds = reduce(merge_kinds, map(kinds_of, blocks))
+    return [conform(block, kinds) for block in blocks], kinds
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """Lay blocks end to end."""
+    if len(blocks) == 1:
+        return blocks[0]
+    blocks, _ = make_alike(blocks)
+    return {
+        name: (np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)([b[name] for b in blocks])
+        for name, first in blocks[0].items()
+    }
+
+
+def coalesce(blocks: Iterable[Block], size: int) -> Iterator[Block]:
+    """The same rows in blocks of at least `size` bytes, but for the last."""
+    held, held_bytes = [], 0
+    for block in blocks:
+        held.append(block)
+        held_bytes += count_bytes(block)
+        if held_bytes >= size:
+            joined, held, held_bytes = join(held), [], 0
+            yield joined
+    if held:
+        yield join(held)
+
+
+def recut(blocks: Iterable[Block], rows: int) -> Iterator[Block]:
+    """The same rows in blocks of exactly `rows`, but for the last."""
+    held, missing = [], rows
+    for block in blocks:
+        start, stop = 0, count_rows(block)
+        while start < stop:
+            count = min(missing, stop - start)
+            held.append({name: column[start : start + count] for name, column in block.items()})
+            start, missing = start + count, missing - count
+            if not missing:
+                yield join(held)
+                held, missing = [], rows
+    if held:
+        yield join(held)
+
+
+def take(column: Column, rows: np.ndarray) -> Column:
+    """A copy of the given rows."""
+    if isinstance(column, np.ndarray):
+        return column.take(rows, axis=0)
+    # pa.array imports pandas, which takes longer than reading most data sets.
+    buffer = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return column.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer]))
+
+
+def pick(block: Block, rows: np.ndarray) -> Block:
+    """The given rows, which ascend. All of them are the block itself."""
+    return block if len(rows) == count_rows(block) else {name: take(column, rows) for name, column in block.items()}
+
+
+class Checksum:
+    """Of the values of blocks, wherever they are cut. Stored runs are compared by it."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[int, int]] = {}
+
+    def add(self, block: Block) -> None:
+        for name, column in block.items():
+            if isinstance(column, np.ndarray) or ragged.is_ragged(column):
+                values, sizes = ragged.parts(column)
+            elif column.type in (pa.large_string(), pa.large_binary()) and not column.null_count:
+                values, sizes = _as_bytes(column)
+            else:
+                texts = [v if isinstance(v, bytes) else _text(v).encode() for v in column.to_pylist()]
+                values, sizes = np.frombuffer(b"".join(texts), np.uint8), np.array([len(text) for text in texts])
+            of_values, of_sizes = self._sums.get(name, (0, 0))
+            self._sums[name] = (
+                zlib.crc32(np.ascontiguousarray(values).data, of_values),
+                zlib.crc32(sizes.tobytes(), of_sizes),
             )
-        if level < depth:
-            shape.append(_list_length(array, what))
-            array = array.flatten()
 
-    values = _as_numpy(array).reshape(shape)
-    if isinstance(field.type, pa.FixedShapeTensorType):
-        values = values.reshape(shape[0], *field.type.shape)
-        axes = field.type.permutation or range(values.ndim - 1)
-        return np.ascontiguousarray(values.transpose(0, *(axis + 1 for axis in axes)))
-    return values.reshape(shape[0], *(_ray_tensor_shape(field) or shape[1:]))
+    def __str__(self) -> str:
+        return f"{zlib.crc32(ascii(sorted(self._sums.items())).encode()):08x}"
 
 
-def _list_length(array: pa.Array, what: str) -> int:
-    if isinstance(array, pa.FixedSizeListArray):
-        return int(array.type.list_size)
-    lengths = np.diff(_as_numpy(array.offsets))
-    if lengths.size and lengths.min() != lengths.max():
-        raise _ragged(what, (int(lengths.min()),), (int(lengths.max()),))
-    return int(lengths.max(initial=0))
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ascii(value)
 
 
-def _as_numpy(array: pa.Array) -> np.ndarray:
-    # Array.to_numpy imports pandas, which takes longer than reading most data sets.
-    if pa.types.is_boolean(array.type):
-        return _as_numpy(array.cast(pa.uint8())).view(np.bool_)
-    dtype = np.dtype(str(array.type).replace("halffloat", "half").replace("float", "single"))
-    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize)
+def _as_bytes(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, column.offset * 8)
+    return np.frombuffer(column.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]], np.diff(offsets)
 
 
-def _ray_tensor_shape(field: pa.Field) -> list[int] | None:
-    """The shape of a tensor column written by Ray Data, whether or not Ray's types are registered."""
-    if getattr(field.type, "extension_name", None) in _RAY_TENSORS:
-        return list(field.type.shape)
-    metadata = field.metadata or {}
-    if metadata.get(b"ARROW:extension:name", b"").decode() in _RAY_TENSORS:
-        return list(json.loads(metadata[b"ARROW:extension:metadata"]))
-    return None
+# An empty list says nothing of the axes inside it, so it fits any.
+_ANY = -1
 
 
-def _ragged(what: str, one: tuple[int, ...], other: tuple[int, ...]) -> Refused:
-    return Refused(
-        f"{what} has rows of different sizes, {list(one)} and {list(other)}. "
-        "Pad them to one size, or leave the column out with columns=[...]."
-    )
+def _kind(column: Column) -> Kind:
+    if isinstance(column, np.ndarray):
+        shape = column.shape[1:]
+        return Kind(column.dtype.name, shape if shape[:1] != (0,) else (0, *(size or _ANY for size in shape[1:])))
+    if not ragged.is_ragged(column):
+        return Kind(str(column.type), None)
+    values, shapes = ragged.parts(column)
+    inner = shapes[shapes[:, 0] > 0, 1:]
+    sizes = [set(np.unique(axis).tolist()) or {_ANY} for axis in (shapes[:, 0], *inner.T)]
+    return Kind(values.dtype.name, tuple(found.pop() if len(found) == 1 else None for found in sizes))
+
+
+def _merge(name: str, ours: Kind, theirs: Kind) -> Kind:
+    if ours == theirs or (theirs.type == "null" and ours.shape is None):
+        return ours
+    if ours.type == "null" and theirs.shape is None:
+        return theirs
+    if ours.shape and theirs.shape:
+        axes = max(len(ours.shape), len(theirs.shape))
+        one, other = (shape + (_ANY,) * (axes - 1) * (shape == (0,)) for shape in (ours.shape, theirs.shape))
+        ours, theirs = Kind(ours.type, one), Kind(theirs.type, other)
+    if ours.shape is None or theirs.shape is None or len(ours.shape) != len(theirs.shape):
+        ours, theirs = (Kind("missing", None) if kind.type == "null" else kind for kind in (ours, theirs))
+        raise Refused(f"Column {name!r} is {ours} in some rows and {theirs} in others. Give all rows one kind.")
+    pairs = zip(ours.shape, theirs.shape, strict=True)
+    shape = tuple(b if a == _ANY else a if b in (a, _ANY) else None for a, b in pairs)
+    return Kind(np.promote_types(ours.type, theirs.type).name, shape)
+
+
+def _conform(column: Column, kind: Kind) -> Column:
+    if kind.shape is None:
+        is_blank = pa.types.is_null(column.type) and kind.type != "null"  # type: ignore[union-attr]
+        return pa.nulls(len(column), pa.type_for_alias(kind.type)) if is_blank else column
+    shape = [0 if size == _ANY else size for size in kind.shape]
+    if None not in shape:
+        values = column if isinstance(column, np.ndarray) else ragged.parts(column)[0]
+        return values.astype(kind.type, copy=False).reshape(len(column), *shape)
+    values, shapes = ragged.parts(column)
+    if not isinstance(column, np.ndarray) and values.dtype == kind.type and shapes.shape[1] == len(shape):
+        return column
+    if shapes.shape[1] != len(shape):
+        shapes = np.zeros((len(column), len(shape)), np.int64)
+    return ragged.build(values.astype(kind.type, copy=False), shapes)

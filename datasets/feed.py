@@ -1,23 +1,34 @@
 """One worker's micro-batches, for training and for evaluation."""
 
-from collections.abc import Iterator
-from itertools import accumulate, count, islice, pairwise
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
+from lockstep.datasets import batches, live, scanning, spreading
+from lockstep.datasets.columns import Block
 from lockstep.datasets.order import Cut, Order, share
-from lockstep.datasets.resident import Batch, Resident
+from lockstep.datasets.resident import Resident
+from lockstep.datasets.rows import AnyCase
+from lockstep.datasets.splits import Split
+from lockstep.datasets.threads import in_threads
 
 # A gather has a fixed cost, so small batches are gathered many at a time.
 _GATHER_BYTES = 4 << 20
 _GATHER_MICRO_BATCHES = 64
+_TASK_ROWS = 256
 
 
 class MicroBatch(NamedTuple):
     number: int
     rows: int
-    columns: Batch
+    columns: Any
+    padding: str | None
+    """What shows that it is padded, if anything does."""
 
 
 class Share(NamedTuple):
@@ -27,58 +38,192 @@ class Share(NamedTuple):
     micro_batches: list[MicroBatch]
 
 
+class Seat(NamedTuple):
+    """A worker's place in the run."""
+
+    micro_batch: int
+    rank: int
+    workers: int
+
+
+class Supply(Protocol):
+    """Where a worker's rows come from."""
+
+    resident: Mapping[str, Sequence[Block]]
+    """The blocks of each data set that is not streamed."""
+    processes: spreading.Processes
+
+    def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
+        """Ascending rows of one that is. It is called from threads."""
+
+
+class Here(Supply):
+    """The `Supply` of a run in the caller's process."""
+
+    def __init__(self, splits: Mapping[str, Split]) -> None:
+        self.resident = {name: scanning.read_whole(s.source) for name, s in splits.items() if not s.is_streamed}
+        self.processes = spreading.Forks(spreading.TASKS_AHEAD)
+
+    def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
+        return scanning.read_rows(split.source, rows, epoch)
+
+
+class _Gather(NamedTuple):
+    """Steps whose rows are gathered at once."""
+
+    steps: list[tuple[int, Sequence[Cut]]]
+    """The rows of the whole batch, and this rank's cuts of it."""
+    draws: np.ndarray
+    wanted: slice = slice(None)
+    """Of the steps. A resumed run may start, and any run may end, in the middle."""
+
+
+@dataclass
+class _Window:
+    epoch: int
+    gathers: Iterable[_Gather]
+    rows: np.ndarray | None = None
+    """If it was read for this rank, the stored rows that it holds."""
+    data: Resident | None = None
+    padding: str | None = None
+
+
+def open_feeds(
+    splits: Mapping[str, Split], supply: Supply, seat: Seat, seed: int, device: torch.device
+) -> dict[str, "Feed"]:
+    """A column that is padded in one data set has its lengths in all."""
+    resident = {name: Resident(blocks) for name, blocks in supply.resident.items()}
+    sequences = {name: set(split.source.sequences) for name, split in splits.items()}
+    for name, data in resident.items():
+        sequences[name] = {column for column, kind in data.kinds.items() if kind.is_sequence}
+    pads: dict[str, float | None] = {c: None for n, s in splits.items() for c in sequences[n] | s.source.sequences}
+    for split in splits.values():
+        pads |= split.live.pads
+    return {
+        name: Feed(split, resident.get(name), supply, seat, pads, sequences[name], seed, device)
+        for name, split in splits.items()
+    }
+
+
 class Feed:
-    """Cuts a resident data set into the micro-batches of one rank."""
+    """Cuts a data set into the micro-batches of one rank."""
 
-    def __init__(self, data: Resident, micro_batch: int, rank: int, workers: int) -> None:
-        self._data = data
-        self._seat = (micro_batch, rank, workers)
-        self._per_gather = max(1, min(_GATHER_MICRO_BATCHES, _GATHER_BYTES // (data.row_bytes * micro_batch)))
+    def __init__(
+        self,
+        split: Split,
+        resident: Resident | None,
+        supply: Supply,
+        seat: Seat,
+        pads: batches.Pads,
+        sequences: set[str],
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self._split, self._resident, self._read, self._seat, self._device = split, resident, supply.read, seat, device
+        self._pads = {**pads, **split.live.pads}
+        self._padding = split.padding or next(map(batches.describe_padding, sorted(sequences)), None)
+        if resident and not self._padding:
+            self._padding = batches.own_padding(resident.blocks)
+        count = min(_GATHER_MICRO_BATCHES, _GATHER_BYTES // (split.source.row_bytes * seat.micro_batch))
+        self._spreader = None
+        if split.live.functions(split.name) or split.live.collate:
+            self._spreader = spreading.Spreader(live.Work(split.live, self._pads, split.name, seed), supply.processes)
+            count = min(count, _TASK_ROWS // seat.micro_batch)
+        self._per_gather = max(1, count)
 
-    def steps(self, order: Order, first: int) -> Iterator[Share]:
-        """This rank's share of every step from `first` on."""
-        stride = max(1, self._per_gather // max(1, len(share(order.batch_size, *self._seat))))
-        first_epoch, index = divmod(first, order.steps_per_epoch)
-        # Gathers start at fixed steps, so that a resumed run lays its batches out in memory as before.
-        skip = index % stride
-        index -= skip
-        for epoch in count(first_epoch):
-            permutation = order.permutation(epoch)
-            for start in range(index * order.batch_size, order.rows, stride * order.batch_size):
-                rows = permutation[start : start + stride * order.batch_size]
-                batches = [rows[at : at + order.batch_size] for at in range(0, len(rows), order.batch_size)]
-                cuts = [share(len(batch), *self._seat) for batch in batches]
-                gathered = self._gather(
-                    [
-                        (cut, batch[cut.start : cut.stop])
-                        for batch, own in zip(batches, cuts, strict=True)
-                        for cut in own
-                    ]
-                )
-                shares = [
-                    Share(len(batch), list(islice(gathered, len(own))))
-                    for batch, own in zip(batches, cuts, strict=True)
-                ]
-                yield from shares[skip:]
-                skip = 0
-            index = 0
+    def steps(self, order: Order, first: int, end: int) -> Generator[Share, None, None]:
+        """This rank's share of the steps from `first` up to `end`."""
+        return self._shares(self._training_windows(order, first, end))
 
     def once(self) -> Iterator[MicroBatch]:
         """This rank's share of one pass in stored order. Each row goes to exactly one rank."""
-        cuts = share(self._data.rows, *self._seat)
-        for at in range(0, len(cuts), self._per_gather):
-            yield from self._gather([(cut, np.arange(cut.start, cut.stop)) for cut in cuts[at : at + self._per_gather]])
+        with closing(self._shares(self._evaluation_windows())) as shares:
+            for part in shares:
+                yield from part.micro_batches
 
-    def _gather(self, wanted: list[tuple[Cut, np.ndarray]]) -> Iterator[MicroBatch]:
-        if not wanted:
-            return
-        sizes = [len(rows) for _, rows in wanted]
-        columns = {
-            name: [column[a:b] for a, b in pairwise(accumulate(sizes, initial=0))]
-            if isinstance(column, list)
-            # Detached, so that autograd does not tie the parts together when a step writes into one.
-            else [part.detach() for part in column.split_with_sizes(sizes)]
-            for name, column in self._data.take(np.concatenate([rows for _, rows in wanted])).items()
-        }
-        for i, (cut, rows) in enumerate(wanted):
-            yield MicroBatch(cut.number, len(rows), {name: parts[i] for name, parts in columns.items()})
+    def close(self) -> None:
+        if self._spreader:
+            self._spreader.close()
+
+    def _training_windows(self, order: Order, first: int, end: int) -> Iterator[_Window]:
+        size, per_epoch = order.batch_size, order.steps_per_epoch
+        stride = max(1, self._per_gather // max(1, len(share(size, *self._seat))))
+
+        def gathers(rows: np.ndarray, skip: int, count: int) -> Iterator[_Gather]:
+            # They start at fixed steps, so that a resumed run lays its batches out in memory as before.
+            for start in range(skip - skip % stride, min(count, -(-len(rows) // size)), stride):
+                own = rows[start * size : (start + stride) * size]
+                batches = [own[at : at + size] for at in range(0, len(own), size)]
+                steps = [(len(batch), share(len(batch), *self._seat)) for batch in batches]
+                draws = [b[cuts[0].start : cuts[-1].stop] for b, (_, cuts) in zip(batches, steps, strict=True) if cuts]
+                yield _Gather(
+                    list(steps), np.concatenate([own[:0], *draws]), slice(max(0, skip - start), count - start)
+                )
+
+        for epoch in range(first // per_epoch, -(-end // per_epoch)):
+            for start, rows in order.windows(epoch, max(0, first - epoch * per_epoch)):
+                if (start := start + epoch * per_epoch) >= end:
+                    return
+                yield _Window(epoch, gathers(rows, max(0, first - start), end - start))
+
+    def _evaluation_windows(self) -> Iterator[_Window]:
+        split, (micro_batch, _, workers) = self._split, self._seat
+        cuts = share(split.source.rows, *self._seat)
+        per_window = max(1, (split.window or split.source.rows) // workers // micro_batch)
+        for at in range(0, len(cuts), per_window):
+            own = cuts[at : at + per_window]
+            runs = [own[start : start + self._per_gather] for start in range(0, len(own), self._per_gather)]
+            yield _Window(0, [_Gather([(0, run)], np.arange(run[0].start, run[-1].stop)) for run in runs])
+
+    def _load(self, window: _Window) -> _Window:
+        window.gathers = list(window.gathers)
+        drawn = np.sort(np.concatenate([gather.draws for gather in window.gathers]) % self._split.source.rows)
+        window.rows = drawn[np.diff(drawn, prepend=-1) > 0]
+        if len(window.rows):
+            window.data = Resident(self._read(self._split, window.rows, window.epoch))
+            window.padding = batches.own_padding(window.data.blocks)
+        return window
+
+    def _gathered(self, windows: Iterator[_Window]) -> Iterator[tuple[_Gather, int, Any, str | None]]:
+        pin = self._device.type == "cuda" and not self._spreader
+        for window in windows if self._resident else in_threads(self._load, windows, 1):
+            for gather in window.gathers:
+                rows, data = gather.draws % self._split.source.rows, self._resident or window.data
+                rows = rows if window.rows is None else np.searchsorted(window.rows, rows)
+                columns = data.take(rows, pin) if data and len(rows) else None
+                yield gather, window.epoch, columns, self._padding or window.padding
+            window.data = data = None  # Freed before the one after the next is read.
+
+    def _shares(self, windows: Iterator[_Window]) -> Generator[Share, None, None]:
+        for gather, made in self._by_function(windows) if self._spreader else self._as_stored(windows):
+            if self._split.live.any_case:
+                made = [(AnyCase(batch) if type(batch) is dict else batch, padding) for batch, padding in made]
+            pairs = iter(made)
+            shares = [
+                Share(rows, [MicroBatch(cut.number, cut.stop - cut.start, *next(pairs)) for cut in cuts])
+                for rows, cuts in gather.steps
+            ]
+            yield from shares[gather.wanted]
+
+    def _as_stored(self, windows: Iterator[_Window]) -> Iterator[tuple[_Gather, list[tuple[Any, str | None]]]]:
+        for gather, _, columns, padding in self._gathered(windows):
+            made = batches.cut_up(columns, _sizes(gather), self._pads, self._device) if columns else []
+            yield gather, [(batch, padding) for batch in made]
+
+    def _by_function(self, windows: Iterator[_Window]) -> Iterator[tuple[_Gather, list[tuple[Any, str | None]]]]:
+        assert self._spreader
+        sent: deque[_Gather] = deque()
+
+        def tasks() -> Iterator[live.Task]:
+            for gather, epoch, columns, _ in self._gathered(windows):
+                sent.append(gather)
+                block = {name: c.numpy() if isinstance(c, torch.Tensor) else c for name, c in (columns or {}).items()}
+                yield live.Task(block, gather.draws, epoch, _sizes(gather))
+
+        for made in self._spreader.map(tasks()):
+            moved = [(batches.to_device(batch, self._device), self._split.padding or why) for batch, why in made]
+            yield sent.popleft(), moved
+
+
+def _sizes(gather: _Gather) -> list[int]:
+    return [cut.stop - cut.start for _, cuts in gather.steps for cut in cuts]

@@ -1,43 +1,147 @@
-"""Checks what `build_data` returned, and makes data sets of it."""
+"""Checks what `build_data` returned, and settles how each data set is held and drawn."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import psutil
 
-from lockstep.datasets.arrays import Arrays
+from lockstep.datasets import cache, mapping, ragged, scanning
+from lockstep.datasets.columns import Block
+from lockstep.datasets.data import Data
 from lockstep.datasets.errors import Refused
-from lockstep.datasets.source import Source
+from lockstep.datasets.fitted import Fitted, fit_all
+from lockstep.datasets.live import Live
+from lockstep.datasets.order import CHUNKS, Order
+from lockstep.datasets.reading import adopt
+from lockstep.datasets.source import Source, checksum
+from lockstep.datasets.spool import spooled
+from lockstep.datasets.views import Outline
+
+WINDOW_BYTES = 2 << 30
+_ORDER_BYTES_A_ROW = 32
 
 
-def as_sources(data: Any) -> dict[str, Source]:
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A data set as a run uses it."""
+
+    name: str
+    source: Source
+    live: Live
+    window: int | None
+    """None if all rows are in one."""
+    window_is_given: bool
+    padding: str | None = None
+    skipped: int = 0
+    rows: int = 0
+    """Of an epoch."""
+    weights: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        """Otherwise it is read once, and stays in memory."""
+        return bool((self.source.pipeline and self.name == "train") or (self.window and not self.source.in_memory))
+
+    def order(self, batch_size: int, seed: int) -> Order:
+        return Order(self.rows, batch_size, seed, self.window, self.weights, self.lengths)
+
+    def describe(self) -> dict[str, Any]:
+        """Its entry in run.json."""
+        fingerprint = self.source.fingerprint() if self.source.repeatable else "unchecked"
+        if self.weights is not None or self.lengths is not None:
+            fingerprint = checksum(fingerprint, self.rows, self.weights, self.lengths)
+        return {"rows": self.source.rows, "fingerprint": fingerprint, "window": self.window, "skipped": self.skipped}
+
+
+def as_splits(data: Any) -> tuple[dict[str, Split], Fitted]:
     """The data sets by name: "train", and those to evaluate on."""
     if not isinstance(data, Mapping) or "train" not in data:
         found = f"the keys {list(data)}" if isinstance(data, Mapping) else f"a {type(data).__name__}"
         raise Refused(f'build_data returned {found}. Return {{"train": ..., "val": ...}}.')
-    sources = {name: _as_source(name, value) for name, value in data.items()}
-    _check_memory(sources)
-    return sources
+    sets = {name: _checked(name, value) for name, value in data.items()}
+    sets, fitted = fit_all(sets)
+    return {name: _split(name, data) for name, data in sets.items()}, fitted
 
 
-def _as_source(name: Any, value: Any) -> Source:
+def without_rows(split: Split) -> Split:
+    """For a worker, which gets its rows through the object store."""
+    return replace(split, source=Outline(split.source))
+
+
+def serving(splits: Mapping[str, Split], epochs: int) -> AbstractContextManager[None]:
+    """Within this, training rows that are made afresh for each epoch can be read."""
+    pipeline = splits["train"].source.pipeline
+    return pipeline.serving(epochs) if pipeline else nullcontext()
+
+
+def make_readable(splits: Mapping[str, Split]) -> dict[str, Split]:
+    """Refuse what does not fit in memory, and rewrite files that cannot be read a chunk at a time."""
+    held = sum(
+        min(split.source.rows, 2 * (split.window or split.source.rows)) * split.source.row_bytes
+        for split in splits.values()
+        if not split.source.in_memory
+    )
+    memory = psutil.virtual_memory().total
+    if held > memory / 2:
+        raise Refused(
+            f"The data's windows take about {held / 1e9:.1f} GB in memory, and the limit is half of this machine's "
+            f"{memory / 1e9:.1f} GB. Give ls.read a smaller window=, or fewer columns=."
+        )
+    return {name: _rewritten(split) if split.is_streamed else split for name, split in splits.items()}
+
+
+def _checked(name: Any, value: Any) -> Data:
     if not isinstance(name, str) or "/" in name:
         raise Refused(f"build_data named a data set {name!r}. Use a string with no '/'.")
-    if isinstance(value, Mapping):
-        value = Arrays(value, f"the {name!r} data")
-    if not isinstance(value, Source):
-        raise Refused(f"The {name!r} data is a {type(value).__name__}. Give ls.read(path) or a dict of arrays.")
-    if not value.rows:
-        raise Refused(f"The {name!r} data has no rows.")
-    return value
+    data = adopt(value, f"the {name!r} data")
+    if not len(data):
+        raise Refused(f"The {name!r} data has no rows" + (f": all {data.skipped} are bad." if data.skipped else "."))
+    scanning.check_faults(data.source)
+    return data
 
 
-def _check_memory(sources: dict[str, Source]) -> None:
-    parts = [source.parts() for source in sources.values()]
-    size = sum(piece.size for pieces in parts if isinstance(pieces, list) for piece in pieces)
-    memory = psutil.virtual_memory().total
-    if size > memory / 2:
-        raise Refused(
-            f"The data takes about {size / 1e9:.1f} GB in memory, and the limit is half of this machine's "
-            f"{memory / 1e9:.1f} GB. Read fewer files, or fewer columns with ls.read(path, columns=[...])."
-        )
+def _split(name: str, data: Data) -> Split:
+    source, sampling = data.source, data.sampling
+    default = source.rows if source.in_memory else WINDOW_BYTES // (source.row_bytes + _ORDER_BYTES_A_ROW)
+    window = data.window or default
+    split = Split(
+        name, source, data.live, window if window < source.rows else None, bool(data.window), data.padding, data.skipped
+    )
+    if name != "train":
+        return replace(split, rows=source.rows)
+    weights, lengths = data.weights(), None
+    if weights is not None and not weights.any():
+        raise Refused("Every row of the 'train' data has the weight 0.")
+    if column := sampling.by_length:
+        found = mapping.mapped(source.select([column]), _lengths, "memory" if source.in_memory else "disk", 4096)
+        lengths = scanning.column(found, "length")
+    return replace(split, rows=sampling.rows or source.rows, weights=weights, lengths=lengths)
+
+
+def _lengths(block: Block, first: int) -> Block:
+    [(name, column)] = block.items()
+    if ragged.is_ragged(column) or (isinstance(column, np.ndarray) and column.ndim > 1):
+        return {"length": ragged.parts(column)[1][:, 0].astype(np.int32)}
+    try:
+        return {"length": np.array([len(value) for value in column.tolist()], np.int32)}
+    except TypeError:
+        raise Refused(f"The rows of {name!r} have no length to group them by.") from None
+
+
+def _rewritten(split: Split) -> Split:
+    source, window = split.source, split.window or split.source.rows
+    # A chunk costs a part more than it holds, on average. Evaluation reads in order, a window at a time.
+    most = max(1, window // (CHUNKS if split.name == "train" else 16) // 4)
+    if source.shapes_known and (source.edges is None or np.diff(source.edges).max() <= most):
+        return split
+
+    def produce(_: Any) -> Any:
+        cache.check_room(source.rows * source.row_bytes)
+        return scanning.scan(source)
+
+    batch_rows = None if cache.is_on_disk() else most
+    return replace(split, source=spooled(f"rewritten {source.key()} {batch_rows}", produce, batch_rows))

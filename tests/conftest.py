@@ -24,6 +24,14 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test has an empty cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def cluster():
     """A Ray with 4 CPUs for a whole module. On it, even one worker is a Ray Train worker."""

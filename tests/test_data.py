@@ -5,22 +5,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from samples import stored_rows
 from toys import Toy, assert_same_run, fit_here, rows
 
 import lockstep as ls
-from lockstep.datasets import parquet
-
-
-def first_batch(data, size=100):
-    """All rows, back in stored order."""
-
-    class Given(ls.Trainer):
-        def build_data(self):
-            return data if data is None or "train" in getattr(data, "keys", list)() else {"train": data}
-
-    batch = ls.batch(Given(batch_size=size), 0)
-    order = batch["id"].argsort().tolist()
-    return {name: [v[i] for i in order] if isinstance(v, list) else v[order] for name, v in batch.items()}
+from lockstep.datasets import columns
+from lockstep.datasets.formats import parquet
 
 
 def write(path, **columns):
@@ -43,7 +33,7 @@ def test_parquet_columns_keep_their_dtypes_and_shapes():
         text=["a", None, "é"],
         category=pa.array(["x", "y", "x"]).dictionary_encode(),
     )
-    batch = first_batch(ls.read("a.parquet"))
+    batch = stored_rows(ls.read("a.parquet"))
     expected = {
         "image": torch.tensor(images),
         "turned": torch.tensor(images).transpose(1, 2),
@@ -57,7 +47,7 @@ def test_parquet_columns_keep_their_dtypes_and_shapes():
 
 
 def test_a_folder_as_other_programs_leave_it(monkeypatch):
-    monkeypatch.setattr(parquet, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(columns, "BLOCK_BYTES", 16)
     write("d/b.PARQUET", text=pa.array(["c", "d", "e"], pa.large_string()), id=[2, 3, 4])
     write("d/a.parquet", id=[0, 1], text=["a", "b"])
     write("d/sub/c.parquet", id=[5], text=["f"], __index_level_0__=[7])
@@ -65,8 +55,8 @@ def test_a_folder_as_other_programs_leave_it(monkeypatch):
     write("d/_temporary/x.parquet", id=[9], text=["z"])
     for name in ("_SUCCESS", ".DS_Store", "._a.parquet", "README.md"):
         Path("d", name).write_text("not data")
-    assert first_batch(ls.read("d"))["text"] == list("abcdef")
-    assert list(first_batch(ls.read("d", columns=["id"]))) == ["id"]
+    assert stored_rows(ls.read("d"))["text"] == list("abcdef")
+    assert list(stored_rows(ls.read("d", columns=["id"]))) == ["id"]
 
 
 def test_parquet_trains_as_the_same_arrays_do():
@@ -81,7 +71,7 @@ def test_parquet_trains_as_the_same_arrays_do():
 
 def test_dicts_take_arrays_tensors_and_lists():
     grid = torch.arange(6.0).view(2, 3).T
-    batch = first_batch({"id": [0, 1, 2], "grid": grid, "text": ["a", "bb", "c\0"], "names": np.array(list("xyz"))})
+    batch = stored_rows({"id": [0, 1, 2], "grid": grid, "text": ["a", "bb", "c\0"], "names": np.array(list("xyz"))})
     assert torch.equal(batch["grid"], grid)
     assert (batch["text"], batch["names"]) == (["a", "bb", "c\0"], ["x", "y", "z"])
 
@@ -103,18 +93,26 @@ def test_a_step_that_changes_its_batch_leaves_the_data_alone():
         (lambda: {"train": [1, 2]}, "is a list"),
         (lambda: {"id": []}, "has no rows"),
         (lambda: {"id": [1, 2], "x": [1]}, "differ in length"),
-        (lambda: {"id": [1, 2], "x": [[1], [2, 3]]}, "Column 'x' of the 'train' data cannot be used"),
+        (lambda: {"id": [1, 2], "x": [[1], [[2, 3]]]}, "Column 'x' of the 'train' data cannot be used"),
+        (lambda: {"id": [1, 2], "x": [1, "a"]}, "mixes text"),
+        (lambda: {"train": "a.csv"}, r"is a str. Give ls.read\(path\)"),
+        (lambda: {"train": torch.utils.data.DataLoader([1])}, "Give its .dataset"),
         (lambda: {"id": [1, 2], "x": [1, None]}, "Column 'x' .* gaps"),
         (lambda: {"id": np.ma.masked_equal([1, 2], 2)}, "masked values"),
         (lambda: ls.read(["a", "b"]), "one path or URI"),
         (lambda: {"id": 3}, "a single int"),
         (lambda: ls.read("nowhere"), "no file or folder .*nowhere"),
-        (lambda: ls.read("."), "holds no Parquet files"),
-        (lambda: ls.read(__file__), "test_data.py cannot be read as Parquet"),
+        (lambda: ls.read("."), "holds no file whose suffix"),
+        (lambda: ls.read(__file__, format="parquet"), "test_data.py cannot be read as Parquet"),
         (lambda: ls.read(write("a.pq", id=[0, 1, None])), "'id' of .*a.pq has missing values"),
         (lambda: ls.read(write("a.pq", id=[[1], [None]])), "missing values"),
-        (lambda: ls.read(write("a.pq", id=[[1], [2, 3]])), r"different sizes, \[1\] and \[2\]"),
-        (lambda: ls.read(write("a.pq", id=[[1], [2], [3, 4]])), r"a.pq has rows of different sizes"),
+        (lambda: ls.read(write("a.pq", x=[[[1], [2, 3]]])), "'x' of .*a.pq has a row whose own lists differ"),
+        (lambda: ls.read(write("a.pq", x=[[[1]], [[2, 3]]])), r"rows of different sizes, \[1, .\] and \[1, .\]"),
+        (lambda: ls.read(write("a.pq", x=[{"lockstep.pickle": b"."}])), "is reserved"),
+        (lambda: ls.read("*.parquet"), r"No file matches .*\*.parquet"),
+        (lambda: ls.read(write("a.pq", id=[1]), size=3), "size= is not an option for parquet"),
+        (lambda: ls.read(write("a.pq", id=[1]), window=0), "window=0 is not valid"),
+        (lambda: (write("a.arrow", id=[1]) and np.save("b.npy", [1])) or ls.read("."), "several formats"),
         (lambda: ls.read(write("a.pq", id=[1]), columns=["idd"]), "Did you mean 'id'"),
         (lambda: write("a.pq", id=[1]) and write("b.pq", id=[1.5]) and ls.read("."), "double in .*b.pq, but int64"),
         (lambda: write("a.pq", id=[1], x=[1]) and write("b.pq", id=[1]) and ls.read("."), "'x' is missing in"),
@@ -122,11 +120,11 @@ def test_a_step_that_changes_its_batch_leaves_the_data_alone():
 )
 def test_bad_data_is_refused_with_its_cause(make, message):
     with pytest.raises(ls.Refused, match=message):
-        first_batch(make())
+        stored_rows(make())
 
 
 def test_data_beyond_the_limit_is_refused_without_being_read(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 100}))
-    monkeypatch.setattr(parquet, "_read_groups", lambda *_: pytest.fail("read"))
+    monkeypatch.setattr(parquet.Parquet, "_batches", lambda *_: pytest.fail("read"))
     with pytest.raises(ls.Refused, match="the limit is half"):
-        first_batch(ls.read(write("a.pq", id=range(100))))
+        stored_rows(ls.read(write("a.pq", id=range(100))))

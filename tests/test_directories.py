@@ -4,12 +4,14 @@ import importlib
 import json
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
 import torch
+from samples import Drawn, toy, toy_files
 from scripts import TESTS, write
-from toys import Everything, Toy, assert_close, assert_same_run, fit_here, rows, values
+from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, rows, values
 
 import lockstep as ls
 from lockstep.trainers.continuation import choose_micro_batch
@@ -237,7 +239,29 @@ def test_format_1_opens_and_continues():
     assert_same_run(fit_here(Everything(), dir="r", **options), fit_here(Everything(), **options), 1e-6)
 
 
+def test_a_run_of_format_1_stays_in_one_window_however_large_its_data(monkeypatch):
+    """Its fingerprint of Parquet is the CRC-32 of the sorted column names and then of the files."""
+    fit_here(toy(toy_files(), train_for="1ep"), dir="r")
+    record = json.loads(Path("r/run.json").read_text())
+    del record["classes"], record["scales"]
+    for name, paths in {"train": ["train/0-1.parquet", "train/1-50.parquet"], "val": ["val.parquet"]}.items():
+        checksum = zlib.crc32(b"['id', 'x', 'y']" + b"".join(Path(path).read_bytes() for path in paths))
+        record["data"][name] = {"rows": record["data"][name]["rows"], "fingerprint": f"{checksum:08x}"}
+    write("r/run.json", json.dumps(record | {"format": 1}))
+    monkeypatch.setattr("lockstep.datasets.splits.WINDOW_BYTES", 2000)
+    assert_close(fit_here(toy(toy_files()), dir="r").latest.weights(), plain_loop(Toy(), 15))
+
+
+def test_format_2_opens_and_continues():
+    """The fixture is `Drawn(train_for="3ep")` with keep=1 and log_every="3step", stopped after 7 steps."""
+    shutil.copytree(TESTS / "fixtures/format-2", "r")
+    run = ls.Run("r")
+    assert (run.latest.step, run.classes, run.data["train"]["window"]) == (7, {"y": [0, 1, 2]}, 24)
+    options = {"keep": 1, "log_every": "3step"}
+    assert_same_run(fit_here(Drawn(), dir="r", **options), fit_here(Drawn(), **options), 1e-6)
+
+
 def test_a_newer_format_is_refused():
-    write("r/run.json", json.dumps({"product": "lockstep", "format": 2}))
-    with pytest.raises(ls.Refused, match=r"format 2.*Upgrade"):
+    write("r/run.json", json.dumps({"product": "lockstep", "format": 3}))
+    with pytest.raises(ls.Refused, match=r"format 3.*Upgrade"):
         fit_here(Toy(), dir="r")

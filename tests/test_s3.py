@@ -1,16 +1,28 @@
 """Data and run directories in an object store: a real S3 server on loopback."""
 
+import time
 import uuid
+from collections import Counter
+from pathlib import Path
+from urllib.parse import urlparse
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
-from toys import Everything, Toy, assert_same_run, fit_here, rows, stopping_at
+from samples import flat, image_bytes, lists, save, sound_bytes, tar_bytes, toy, toy_table, trainer_of
+from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, rows, stopping_at
 
 import lockstep as ls
+from lockstep.datasets import generators
+from lockstep.datasets.feed import Here, Seat, open_feeds
+from lockstep.datasets.splits import make_readable
 from lockstep.trainers import lock
+from lockstep.trainers.preparation import prepare
 from lockstep.trainers.storage import Folder
+from lockstep.trainers.trainer import plan
 
 moto_server = pytest.importorskip("moto.server")
 
@@ -73,3 +85,78 @@ def test_a_start_that_lost_its_lease_writes_no_more(uri, monkeypatch):
     with pytest.raises(ls.RunFailed, match="taken over"):
         fit_here(Overtaken(), dir=uri("run"))
     assert ls.Run(uri("run")).checkpoints == []
+
+
+def put(uri, data):
+    filesystem, path = fs.FileSystem.from_uri(uri)
+    with filesystem.open_output_stream(path, compression=None) as stream:
+        stream.write(data)
+
+
+def test_every_format_from_a_folder_a_glob_and_a_file(uri):
+    np.save("x.npy", np.arange(3))
+    np.savez("x.npz", x=np.arange(3))
+    pq.write_table(pa.table({"x": range(3)}), "x.parquet")
+    pyarrow.feather.write_feather(pa.table({"x": range(3)}), "x.arrow")
+    save("x.csv", "x\n0\n1\n2\n")
+    save("x.jsonl", '{"x": 0}\n{"x": 1}\n{"x": 2}\n')
+    save("x.tar", tar_bytes({f"{i}.x": b"%d" % i for i in range(3)}))
+    for path in list(Path().glob("x.*")):
+        put(uri(f"{path.suffix[1:]}/{path}"), path.read_bytes())
+        for asked in (path.suffix[1:], f"*/*{path.suffix}", f"{path.suffix[1:]}/{path}"):
+            assert list(map(int, lists(ls.read(uri(asked)))["x"])) == [0, 1, 2]
+    for i, name in enumerate("ab"):
+        put(uri(f"images/{name}/1.png"), image_bytes(flat(i, 1, 1)))
+        put(uri(f"sounds/{name}/1.wav"), sound_bytes([i / 2]))
+    assert lists(ls.read(uri("images"), channels=1))["image"] == [[[[0]]], [[[1]]]]
+    assert lists(ls.read(uri("sounds")))["audio"] == [[0], [0.5]]
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """The bytes of objects that the server has sent, by suffix."""
+    from moto.s3.responses import S3Response
+
+    sent, respond = Counter(), S3Response.key_response
+
+    def counting(self, request, url, headers):
+        response = respond(self, request, url, headers)
+        if request.method == "GET":
+            sent[urlparse(url).path.rpartition(".")[2]] += len(response[2])
+        return response
+
+    monkeypatch.setattr(S3Response, "key_response", counting)
+    return sent
+
+
+def test_workers_stream_their_share_from_a_cache_on_s3_once_an_epoch(uri, served, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CACHE", uri("cache"))
+    monkeypatch.setattr("lockstep.datasets.order.CHUNKS", 8)
+    monkeypatch.setattr("lockstep.datasets.order._LANES", 2)
+    monkeypatch.setattr("lockstep.datasets.splits.CHUNKS", 8)
+    wide = pa.FixedShapeTensorArray.from_numpy_ndarray(np.random.RandomState(0).rand(768, 4000))
+    pq.write_table(pa.table({"x": wide}), "x.parquet")
+    put(uri("data/x.parquet"), Path("x.parquet").read_bytes())
+    time.sleep(3)  # The checksum of a file is noted only once its time stamp has settled.
+
+    def read_by(rank, first):
+        served.clear()
+        trainer, splits, _ = prepare(trainer_of(ls.read(uri("data"), window=256), batch_size=32), needs=())
+        splits["train"].describe()
+        splits = make_readable(splits)
+        feed = open_feeds(splits, Here(splits), Seat(16, rank, 2), 0, generators.CPU)["train"]
+        list(feed.steps(plan(trainer, splits["train"])[0], first, 24))
+        return served["arrow"] / wide.nbytes, served["parquet"] / wide.nbytes
+
+    assert 0.5 <= read_by(0, 0)[0] < 0.7
+    share, of_the_files = read_by(1, 0)
+    assert 0.5 <= share < 0.7 and of_the_files < 0.01
+    assert 0.5 / 3 <= read_by(0, 20)[0] < 0.7 / 3
+
+
+def test_ray_workers_stream_from_s3(uri, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CACHE", uri("cache"))
+    pq.write_table(toy_table(), "x.parquet")
+    put(uri("data/x.parquet"), Path("x.parquet").read_bytes())
+    trainer = toy(lambda: ls.read(uri("data"), window=24), train_for="1ep")
+    assert_close(ls.fit(trainer, workers=2, device="cpu").latest.weights(), plain_loop(trainer, 5))

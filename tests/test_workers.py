@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from toys import Everything, Toy, assert_board_agrees, assert_close, assert_same_run, fit_here, plain_loop, rows, values
 
 import lockstep as ls
-from lockstep.datasets import parquet
+from lockstep.datasets import columns
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -187,7 +187,7 @@ def test_parquet_reaches_workers_that_hold_every_cpu(monkeypatch):
                 assert torch.equal(batch["odd"], batch["id"] % 2 == 1)
             return {**super().step(model, batch), "driver": self.from_the_driver}
 
-    monkeypatch.setattr(parquet, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(columns, "BLOCK_BYTES", 500)
     data = rows(50, 0)
     table = pa.table({**data, "x": list(data["x"]), "text": list(map(str, range(50))), "odd": data["id"] % 2 == 1})
     os.mkdir("train")

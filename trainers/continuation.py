@@ -24,10 +24,14 @@ def rewrites(old: Record, new: Record, defaults: Mapping[str, Any], *, not_short
         for name in before | new.fields
         if name not in free and before.get(name, ...) != new.fields.get(name, ...)
     ]
+    for name in old.data | new.data:
+        if (was := _show_data(old.data.get(name))) != (now := _show_data(new.data.get(name))):
+            lines.append(f"{name!r} data: {was} -> {now}")
+        elif name == "train" and (windows := (old.data[name]["window"], new.data[name]["window"]))[0] != windows[1]:
+            lines.append("the window of the 'train' data: " + " -> ".join(str(rows or "all rows") for rows in windows))
+    changed = [column for column in old.classes | new.classes if old.classes.get(column) != new.classes.get(column)]
     return lines + [
-        f"{name!r} data: {_show_data(old.data.get(name))} -> {_show_data(new.data.get(name))}"
-        for name in old.data | new.data
-        if old.data.get(name) != new.data.get(name)
+        f"the classes of {c!r}: {old.classes.get(c)!r:.200} -> {new.classes.get(c)!r:.200}" for c in changed
     ]
 
 

@@ -4,16 +4,17 @@ import copy
 import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 
-from lockstep.datasets.columns import Block
+from lockstep.datasets import generators
 from lockstep.datasets.errors import Refused, RunFailed, suggest
-from lockstep.datasets.feed import Feed
-from lockstep.datasets.resident import Resident
-from lockstep.trainers import codec, generators, precision
+from lockstep.datasets.feed import Seat, Share, Supply, open_feeds
+from lockstep.datasets.splits import Split
+from lockstep.trainers import codec, precision
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.events import Advanced, Event, Link, Logged, Snapshot, Started
 from lockstep.trainers.group import Group
@@ -42,19 +43,18 @@ class Loop:
     """One rank's part in a run."""
 
     def __init__(
-        self, trainer: Trainer, options: Options, data: Mapping[str, Sequence[Block]], group: Group, link: Link
+        self, trainer: Trainer, options: Options, splits: Mapping[str, Split], supply: Supply, group: Group, link: Link
     ) -> None:
         assert trainer.micro_batch is not None
         self._trainer, self._group, self._link = trainer, group, link
-        sets = {name: Resident(blocks, name, group.device) for name, blocks in data.items()}
-        self._padding = {name: rows.padding() for name, rows in sets.items()}
-        self._feeds = {name: Feed(rows, trainer.micro_batch, group.rank, group.size) for name, rows in sets.items()}
-        self._order, self._total = plan(trainer, sets["train"].rows)
+        seat = Seat(trainer.micro_batch, group.rank, group.size)
+        self._feeds = open_feeds(splits, supply, seat, trainer.seed, group.device)
+        self._order, self._total = plan(trainer, splits["train"])
         self._log_every, self._eval_every, self._save_every = map(
             Duration.parse, (options.log_every, trainer.eval_every, options.save_every)
         )
         monitor = trainer.monitor and Monitor.parse(trainer.monitor)
-        self._monitor = monitor if monitor and monitor.split in sets else None
+        self._monitor = monitor if monitor and monitor.split in splits else None
         self._standing = Standing(self._total)
         self._unread: list[Outcome] = []
         self._loss = math.nan
@@ -74,17 +74,20 @@ class Loop:
             self._learner = Learner(self._trainer, self._group)
             if resume:
                 self._restore(resume)
-            self._stepper = Stepper(self._learner, self._group, self._padding)
+            self._stepper = Stepper(self._learner, self._group)
             self._trainer._sealed = True
             self._send(Started(self._standing.step))
-            with torch.enable_grad():
-                return self._train(self._stepper)
+            shares = self._feeds["train"].steps(self._order, self._standing.step, self._total)
+            with torch.enable_grad(), ExitStack() as stack:
+                for feed in self._feeds.values():
+                    stack.callback(feed.close)
+                stack.callback(shares.close)
+                return self._train(self._stepper, shares)
 
-    def _train(self, stepper: Stepper) -> str | None:
+    def _train(self, stepper: Stepper, shares: Iterator[Share]) -> str | None:
         standing, order = self._standing, self._order
         self._report(time.perf_counter())
         self._save_at = time.perf_counter() + self._save_every.seconds
-        shares = self._feeds["train"].steps(order, standing.step)
         stopped = standing.owes_evaluation and self._evaluate_and_save(stepper, stop=False)
 
         while not stopped and not standing.ending(self._total, self._trainer.patience):

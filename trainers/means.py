@@ -83,6 +83,7 @@ def refuse_bare_loss(outputs: Mapping[str, Any], padding: str) -> None:
         raise Refused(
             f'The batch is padded (it has {padding}), so a bare scalar "loss" does not say how many items '
             "it is the mean of. Write one of:\n"
+            '    "loss": F.cross_entropy(logits, labels, reduction="none")  # one for each row\n'
             '    "loss": ls.Mean.of(F.cross_entropy(logits, labels, reduction="none"), mask=labels != -100)\n'
             '    "loss": ls.Mean(loss * count, count)  # loss is a mean over count items'
         )

@@ -1,20 +1,23 @@
 """Readies a Trainer for a run: checks it, and builds its data."""
 
 import copy
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
+from lockstep.datasets import generators
 from lockstep.datasets.errors import Refused, suggest
-from lockstep.datasets.resident import Resident
-from lockstep.datasets.source import Source, read_here
-from lockstep.datasets.splits import as_sources
-from lockstep.trainers import generators
+from lockstep.datasets.feed import Here, Seat, open_feeds
+from lockstep.datasets.fitted import Fitted
+from lockstep.datasets.labels import shared_classes
+from lockstep.datasets.splits import Split, as_splits, make_readable, serving
 from lockstep.trainers.attributes import stateful
 from lockstep.trainers.fields import resolve
 from lockstep.trainers.ranking import Monitor
 from lockstep.trainers.trainer import Trainer, overrides, plan, trainer_fields
 
 
-def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[str, Source]]:
+def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[str, Split], Fitted]:
     """A copy of the Trainer on which `build_data` has run, and its data. The caller's stays as it was."""
     if not isinstance(given, Trainer):
         found = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
@@ -27,10 +30,13 @@ def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[st
     visible = {name: value for owner in (*type(given).__mro__[::-1], given) for name, value in vars(owner).items()}
     vars(trainer).update(copy.deepcopy({name: value for name, value in visible.items() if stateful({name: value})}))
     _check_fields(trainer)
-    with generators.borrowed(trainer.seed):
-        sources = as_sources(trainer.build_data())
+    with generators.borrowed(trainer.seed), shared_classes():
+        splits, fitted = as_splits(trainer.build_data())
     _check_fields(trainer)
-    return trainer, sources
+    for name, value in vars(fitted).items():
+        if not hasattr(trainer, name):
+            setattr(trainer, name, copy.deepcopy(value))
+    return trainer, splits, fitted
 
 
 def check_monitor(trainer: Trainer, splits: list[str]) -> None:
@@ -49,14 +55,27 @@ def check_monitor(trainer: Trainer, splits: list[str]) -> None:
         )
 
 
-def batch(trainer: Trainer, step: int) -> dict[str, Any]:
+def batches(trainer: Trainer, first: int = 0) -> Generator[Any, None, None]:
+    """The global batch of each step of a run from `first` on, on the CPU."""
+    return _batches(trainer, first, None)
+
+
+def batch(trainer: Trainer, step: int) -> Any:
     """The global batch of a step, counted from 0, on the CPU."""
-    if step < 0:
-        raise Refused(f"step={step} is not valid: steps count from 0.")
-    trainer, sources = prepare(trainer, needs=("build_data",))
-    rows = Resident(read_here(sources["train"]), "train", generators.CPU)
-    order, _ = plan(trainer, rows.rows)
-    return rows.take(order.batch(step))
+    [only] = _batches(trainer, step, step + 1)
+    return only
+
+
+def _batches(trainer: Trainer, first: int, end: int | None) -> Generator[Any, None, None]:
+    if first < 0:
+        raise Refused(f"step={first} is not valid: steps count from 0.")
+    trainer, splits, _ = prepare(trainer, needs=("build_data",))
+    splits = make_readable({"train": splits["train"]})
+    order, total = plan(trainer, splits["train"])
+    feed = open_feeds(splits, Here(splits), Seat(trainer.batch_size, 0, 1), trainer.seed, generators.CPU)["train"]
+    with serving(splits, 0 if end else -(-total // order.steps_per_epoch)), closing(feed):
+        for share in feed.steps(order, first, end or total):
+            yield share.micro_batches[0].columns
 
 
 def _check_fields(trainer: Trainer) -> None:

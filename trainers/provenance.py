@@ -10,7 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lockstep.datasets.source import Source
+from lockstep.datasets.fitted import Fitted
+from lockstep.datasets.splits import Split
 from lockstep.trainers.fields import REQUIRED, recorded
 from lockstep.trainers.options import Options
 from lockstep.trainers.record import Record
@@ -18,14 +19,16 @@ from lockstep.trainers.trainer import Trainer, trainer_fields
 from lockstep.trainers.user_code import user_modules
 
 
-def describe(trainer: Trainer, options: Options, sources: Mapping[str, Source]) -> Record:
+def describe(trainer: Trainer, options: Options, splits: Mapping[str, Split], fitted: Fitted) -> Record:
     """The record of a start."""
     return Record(
         trainer=type(trainer).__name__,
         fields={name: recorded(name, getattr(trainer, name)) for name in trainer_fields(type(trainer))},
         # A URI may hold credentials, and a directory may move.
         options={name: recorded(name, value) for name, value in vars(options).items() if name != "dir"},
-        data={name: {"rows": source.rows, "fingerprint": source.fingerprint()} for name, source in sources.items()},
+        data={name: split.describe() for name, split in splits.items()},
+        classes=fitted.classes,
+        scales=fitted.scales,
         code=_code_checksums(type(trainer)),
         versions={"python": platform.python_version()} | {n: version(n) for n in ("lockstep", "torch", "pyarrow")},
     )

@@ -9,7 +9,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.trainers.storage import Folder
 
 NAME = "run.json"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -20,6 +20,8 @@ class Record:
     fields: dict[str, Any]
     options: dict[str, Any]
     data: dict[str, dict[str, Any]]
+    classes: dict[str, list[Any]]
+    scales: dict[str, dict[str, Any]]
     code: dict[str, str]
     versions: dict[str, str]
     status: str = "running"
@@ -30,8 +32,8 @@ class Record:
         try:
             stored = json.loads(run.read(NAME))
             version = stored.pop("format")
-            if stored.pop("product") == "lockstep" and version == FORMAT:
-                return cls(**stored)
+            if stored.pop("product") == "lockstep" and version in (1, FORMAT):
+                return cls(**(_from_format_1(stored) if version == 1 else stored))
         except (FileNotFoundError, NotADirectoryError):
             raise Refused(f"{run} is not a run: it has no {NAME}.") from None
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -41,3 +43,9 @@ class Record:
     def write(self, run: Folder) -> None:
         stored = {"product": "lockstep", "format": FORMAT, **dataclasses.asdict(self)}
         run.write(NAME, json.dumps(stored, indent=2).encode())
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Its data was never in windows, however large."""
+    data = {name: {**entry, "window": None, "skipped": 0} for name, entry in stored["data"].items()}
+    return {**stored, "data": data, "classes": {}, "scales": {}}

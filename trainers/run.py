@@ -37,6 +37,21 @@ class Run:
         return Record.read(self._folder).fields
 
     @property
+    def classes(self) -> dict[str, list[Any]]:
+        """For each column of class indices, the names in order of index."""
+        return Record.read(self._folder).classes
+
+    @property
+    def scales(self) -> dict[str, dict[str, Any]]:
+        """For each standardized column, the "mean" and "std" of the training rows."""
+        return Record.read(self._folder).scales
+
+    @property
+    def data(self) -> dict[str, dict[str, Any]]:
+        """For each data set, its "rows", "fingerprint" and "window", and how many bad rows were "skipped"."""
+        return Record.read(self._folder).data
+
+    @property
     def status(self) -> str:
         """One of "running", "finished", "stopped" (by a signal), "failed" and "killed"."""
         if Lock(self._folder).is_held():

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import MicroBatch, Share
+from lockstep.datasets.generators import seed_all
 from lockstep.datasets.seeds import derive
 from lockstep.trainers.buffers import Buffers, one_row_batch_norm
-from lockstep.trainers.generators import seed_all
 from lockstep.trainers.group import Group
 from lockstep.trainers.learner import Learner
 from lockstep.trainers.means import Number, Sums, add_outputs, loss_to_minimise, refuse_bare_loss
@@ -33,11 +33,10 @@ class Outcome(NamedTuple):
 class Stepper:
     """Runs the user's `step` and `eval_step`."""
 
-    def __init__(self, learner: Learner, group: Group, padding: dict[str, str | None]) -> None:
+    def __init__(self, learner: Learner, group: Group) -> None:
         self._learner = learner
         self._trainer = learner.trainer
         self._device = group.device
-        self._padding = padding
         self._trainable = [parameter.requires_grad for parameter in learner.parameters]
         trained = [parameter for parameter in learner.parameters if parameter.requires_grad]
         self._replicas = Replicas(trained, group) if group.distributed else Alone()
@@ -94,19 +93,19 @@ class Stepper:
     def evaluate(self, split: str, micro_batch: MicroBatch, sums: Sums) -> None:
         """Add one micro-batch's metrics to `sums`. Its random numbers are the same at every evaluation."""
         seed_all(derive(self._trainer.seed, f"evaluate {split}", micro_batch.number), self._device)
-        self._call("eval_step", split, micro_batch, sums)
+        self._call("eval_step", micro_batch, sums)
         for buffers in self._buffers:
             buffers.put_back()
 
     def _forward(self, micro_batch: MicroBatch, batch_rows: int, sums: Sums) -> Tensor:
-        return loss_to_minimise(self._call("step", "train", micro_batch, sums), micro_batch.rows, batch_rows)
+        return loss_to_minimise(self._call("step", micro_batch, sums), micro_batch.rows, batch_rows)
 
-    def _call(self, method: str, split: str, micro_batch: MicroBatch, sums: Sums) -> dict[str, Tensor]:
+    def _call(self, method: str, micro_batch: MicroBatch, sums: Sums) -> dict[str, Tensor]:
         with autocast(self._trainer.precision, self._device):
             outputs: dict[str, Tensor] = getattr(self._trainer, method)(self._learner.model, micro_batch.columns)
         add_outputs(sums, outputs, micro_batch.rows, method)
-        if padding := self._padding[split]:
-            refuse_bare_loss(outputs, padding)
+        if micro_batch.padding:
+            refuse_bare_loss(outputs, micro_batch.padding)
         self.passes += 1
         return outputs
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, PositiveInt
 from pydantic import Field as Limits
 
+from lockstep.datasets import ahead
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.order import Order
 from lockstep.trainers.durations import Duration, Work
@@ -18,6 +19,8 @@ from lockstep.trainers.ranking import Monitor
 
 if TYPE_CHECKING:
     import torch
+
+    from lockstep.datasets.splits import Split
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,10 @@ class Trainer:
     _progress: Progress
     _sealed: bool = False
 
+    if TYPE_CHECKING:  # They are set after build_data, unless a Trainer has its own use for the names.
+        classes: Any
+        scales: Any
+
     def __init__(self, **fields: Any) -> None:
         for name in fields.keys() & OPTIONS.keys():
             raise Refused(f"{name!r} is an option, not a field. Pass it on: ls.fit(trainer, {name}=...).")
@@ -90,6 +97,11 @@ class Trainer:
     @property
     def progress(self) -> Progress:
         """How far the run has come. There from `build_model` on."""
+        if ahead.is_running.get():
+            raise Refused(
+                "A function of data runs ahead of training, or in another process, so it cannot read self.progress. "
+                "Do in step what depends on it."
+            )
         return self._progress
 
     def build_data(self) -> Mapping[str, Any]:
@@ -134,9 +146,9 @@ def trainer_fields(cls: type[Trainer]) -> dict[str, Field]:
     return fields_of(cls, Trainer)
 
 
-def plan(trainer: Trainer, rows: int) -> tuple[Order, int]:
-    """The order of so many training rows, and the number of steps in `train_for`."""
-    order = Order(rows, trainer.batch_size, trainer.seed)
+def plan(trainer: Trainer, train: "Split") -> tuple[Order, int]:
+    """The order of the training rows, and the number of steps in `train_for`."""
+    order = train.order(trainer.batch_size, trainer.seed)
     return order, Duration.parse(trainer.train_for).steps(order)
 
 

@@ -2,19 +2,19 @@
 
 import os
 import sys
-import sysconfig
 from types import ModuleType
+
+from lockstep.datasets.identity import is_installed
 
 
 def user_modules(cls: type) -> dict[str, ModuleType]:
     """The imported modules in or below the folder of the script, or that of a class, by their relative paths."""
     files = [_file(sys.modules.get(name)) for name in (cls.__module__, "__main__")]
     folders = [os.path.join(os.path.dirname(file) if file else os.getcwd(), "") for file in files]
-    standard_library = sysconfig.get_path("stdlib")
     found = {}
     for name, module in list(sys.modules.items()):
         path = _file(module)
-        installed = "-packages/" in path or path.startswith(standard_library) or name.partition(".")[0] == "lockstep"
+        installed = is_installed(path) or name.partition(".")[0] == "lockstep"
         folder = next(filter(path.startswith, folders), None)
         if folder and path.endswith(".py") and not installed:
             found[path.removeprefix(folder)] = module

@@ -5,18 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lockstep.command_line import main
+    from lockstep.datasets.data import Data
     from lockstep.datasets.errors import LockstepError, Refused, RunFailed
-    from lockstep.datasets.parquet import read
+    from lockstep.datasets.mixing import mix
+    from lockstep.datasets.reading import data, read
     from lockstep.fitting import fit
     from lockstep.trainers.checkpoints import Checkpoint
     from lockstep.trainers.means import Mean
-    from lockstep.trainers.preparation import batch
+    from lockstep.trainers.preparation import batch, batches
     from lockstep.trainers.run import Run
     from lockstep.trainers.trainer import Trainer
 
 # Loaded on first use, since every Ray process pays for what `import lockstep` pulls in.
 _HOMES = {
     "Checkpoint": "trainers.checkpoints",
+    "Data": "datasets.data",
     "LockstepError": "datasets.errors",
     "Mean": "trainers.means",
     "Refused": "datasets.errors",
@@ -24,13 +27,17 @@ _HOMES = {
     "RunFailed": "datasets.errors",
     "Trainer": "trainers.trainer",
     "batch": "trainers.preparation",
+    "batches": "trainers.preparation",
+    "data": "datasets.reading",
     "fit": "fitting",
     "main": "command_line",
-    "read": "datasets.parquet",
+    "mix": "datasets.mixing",
+    "read": "datasets.reading",
 }
 
 __all__ = [
     "Checkpoint",
+    "Data",
     "LockstepError",
     "Mean",
     "Refused",
@@ -38,8 +45,11 @@ __all__ = [
     "RunFailed",
     "Trainer",
     "batch",
+    "batches",
+    "data",
     "fit",
     "main",
+    "mix",
     "read",
 ]
 

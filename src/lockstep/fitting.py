@@ -5,11 +5,12 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from lockstep.cluster.launcher import Launcher
 from lockstep.datasets.errors import LockstepError, Refused
-from lockstep.datasets.source import Source
+from lockstep.datasets.splits import Split, make_readable, serving
 from lockstep.trainers import continuation, directory, provenance
 from lockstep.trainers.display import Display, format_metrics, format_path, format_time
 from lockstep.trainers.keeper import Keeper
@@ -34,17 +35,17 @@ def fit(trainer: Trainer, **options: Any) -> Run:
 
 def start(given: Trainer, options: Options, how_to_resume: Callable[[str], str]) -> Run:
     """`fit`, with the caller's own wording for how to resume."""
-    Launcher(options)  # Refuses what cannot be met before build_data takes its time.
-    trainer, sources = prepare(given, needs=("build_data", "build_model", "step"))
+    with Launcher(options).preparing(type(given)):  # It refuses what cannot be met before build_data takes its time.
+        trainer, splits, fitted = prepare(given, needs=("build_data", "build_model", "step"))
     launcher = Launcher(options)  # Anew, since build_data may have started Ray.
-    check_monitor(trainer, list(sources))
+    check_monitor(trainer, list(splits))
     continuation.choose_micro_batch(trainer.batch_size, trainer.micro_batch, None, options.worker_range[1])
-    new = provenance.describe(trainer, options, sources)
+    new = provenance.describe(trainer, options, splits, fitted)
     folder = directory.claim(options.dir, new.trainer)
     lock = Lock(folder)
     with lock.hold():
         signals = Signals()
-        finished = _Start(trainer, options, sources, folder, new).run(launcher, lock, signals)
+        finished = _Start(trainer, options, splits, folder, new).run(launcher, lock, signals)
     if not finished:
         without_credentials = re.sub(r"(?<=://)[^@]*@", "...@", options.dir or format_path(str(folder)))
         print(f"To resume, {how_to_resume(without_credentials)}", flush=True)
@@ -56,17 +57,21 @@ class _Start:
     """One start on a directory whose lock is held."""
 
     def __init__(
-        self, trainer: Trainer, options: Options, sources: Mapping[str, Source], folder: Folder, new: Record
+        self, trainer: Trainer, options: Options, splits: Mapping[str, Split], folder: Folder, new: Record
     ) -> None:
-        self._trainer, self._sources, self._folder, self._record = trainer, sources, folder, new
-        rows = sources["train"].rows
-        _, self._total = plan(trainer, rows)
+        self._trainer, self._splits, self._folder, self._record = trainer, dict(splits), folder, new
+        train = splits["train"]
+        order, self._total = plan(trainer, train)
+        self._epochs = -(-self._total // order.steps_per_epoch)
         self._display = Display(self._total)
         say = self._display.say
         self._keeper = Keeper(folder, say)
         # A run that never saved has no past to rewrite.
         self._old = Record.read(folder) if self._keeper.has_past else None
         if self._old:
+            if not train.window_is_given:
+                new.data["train"]["window"] = self._old.data["train"]["window"]
+                train = self._splits["train"] = replace(train, window=new.data["train"]["window"])
             self._compare(self._old)
         trainer.micro_batch, remark = continuation.choose_micro_batch(
             trainer.batch_size,
@@ -75,12 +80,16 @@ class _Start:
             options.worker_range[1],
         )
         new.fields["micro_batch"] = trainer.micro_batch
+        windows = f" in windows of {train.window:,}" if train.window else ""
         say(
-            f"{new.trainer} in {format_path(str(folder))}: {rows:,} rows, {self._total:,} steps, "
+            f"{new.trainer} in {format_path(str(folder))}: {train.rows:,} rows{windows}, {self._total:,} steps, "
             f"batch_size={trainer.batch_size}, micro_batch={trainer.micro_batch}"
         )
         if remark:
             say(remark)
+        for name, split in splits.items():
+            if split.skipped:
+                say(f"Skipped {split.skipped:,} bad row{'s' * (split.skipped > 1)} of the {name!r} data.")
 
     def run(self, launcher: Launcher, lock: Lock, signals: Signals) -> bool:
         """Says whether the run came to its end, and was not stopped."""
@@ -90,6 +99,7 @@ class _Start:
             self._conclude("finished", ending)
             self._summarise(f"Nothing to do: {ending.lower()} at step {latest.step}.")
             return True
+        splits = make_readable(self._splits)
         if latest:
             self._display.say(f"Resuming from step {latest.step}.")
         if not self._old:
@@ -98,8 +108,8 @@ class _Start:
         recorder = Recorder(self._folder, lock, self._record, self._keeper, self._display, signals)
         with signals.catching():
             try:
-                with closing(self._display), closing(recorder):
-                    ending = launcher.train(self._trainer, self._sources, recorder)
+                with closing(self._display), closing(recorder), serving(splits, self._epochs):
+                    ending = launcher.train(self._trainer, splits, recorder)
             except BaseException as error:
                 if recorder.started or not self._old:
                     with suppress(LockstepError):

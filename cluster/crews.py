@@ -1,0 +1,83 @@
+"""Runs users' heavy functions of data in actors all over the cluster."""
+
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+
+from lockstep.cluster.shipping import Shipped
+from lockstep.datasets import parcels
+from lockstep.datasets.errors import Refused, RunFailed
+
+_MOST_ACTORS = 64
+_RESTARTS = 3
+
+
+class Actors:
+    """A `Processes`, with this caller's share of the CPUs that training leaves."""
+
+    seconds_to_start = 1.0
+    local = False
+
+    def __init__(self, trainer_class: type, taken: int = 0, callers: int = 1) -> None:
+        self._trainer_class, self._taken, self._callers = trainer_class, taken, callers
+
+    def start(self, function: Callable[[Any], Any]) -> "_Crew | None":
+        spare = int(ray.cluster_resources().get("CPU", 0)) - self._taken
+        # A crew of one does no more than its caller could, but the caller can train meanwhile.
+        size = min(spare // self._callers, _MOST_ACTORS)
+        try:
+            return _Crew(Shipped.of(function, self._trainer_class), size) if size > 0 else None
+        except Refused:  # What cannot be pickled runs where it is.
+            return None
+
+
+class _Crew:
+    def __init__(self, function: Shipped, size: int) -> None:
+        self.size = size
+        # They take no CPU, which Ray Train's workers may all hold, and are limited by number instead.
+        actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_restarts=_RESTARTS, max_task_retries=_RESTARTS)
+        self._function = ray.put(function)
+        remote: Any = actor(_Member)
+        self._actors = [remote.remote() for _ in range(size)]
+        self._submitted = 0
+
+    def submit(self, task: Any) -> Callable[[], Any]:
+        result = self._actors[self._submitted % self.size].run.remote([self._function], _pack(task))
+        self._submitted += 1
+
+        def wait() -> Any:
+            try:
+                return parcels.loads(*ray.get(result))
+            except ray.exceptions.RayTaskError:
+                return NotImplemented
+            except ray.exceptions.RayError as error:
+                raise RunFailed(f"A process that prepared data kept dying: {error}") from None
+
+        return wait
+
+    def close(self) -> None:
+        for actor in self._actors if ray.is_initialized() else ():  # Otherwise the call would start a new Ray.
+            with suppress(ray.exceptions.RayError):
+                ray.kill(actor)
+
+
+class _Member:
+    def __init__(self) -> None:
+        self._function: Callable[[Any], Any] | None = None
+
+    def run(self, function: list[ray.ObjectRef], task: tuple[bytes, list[np.ndarray]]) -> Any:
+        if self._function is None:
+            torch.set_num_threads(1)
+            self._function = ray.get(function[0]).unpack()
+        assert self._function
+        return _pack(self._function(parcels.loads(*task)))
+
+
+def _pack(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    buffers: list[pickle.PickleBuffer] = []
+    return parcels.dumps(value, buffers), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]

@@ -1,0 +1,176 @@
+"""Class indices and scales, which the training rows decide for every split."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lockstep.datasets import arrow, cache, columns, scanning
+from lockstep.datasets.columns import Column
+from lockstep.datasets.data import Data
+from lockstep.datasets.errors import Refused, suggest
+from lockstep.datasets.source import Source
+from lockstep.datasets.views import Converted
+
+MOST_CATEGORIES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """By column: the names in order of index, and the "mean" and "std" that were taken out."""
+
+    classes: dict[str, list[Any]]
+    scales: dict[str, dict[str, Any]]
+
+
+def fit_all(sets: Mapping[str, Data]) -> tuple[dict[str, Data], Fitted]:
+    """What was asked of any data set is done to all that have the column."""
+    train = sets["train"]
+    classes: dict[str, list[Any]] = {}
+    for data in (*sets.values(), train):
+        classes |= data.classes
+    sets = {name: with_classes(data, classes, f"the {name!r} data") for name, data in sets.items()}
+    source = sets["train"].source
+
+    coded = {name: unknown for data in sets.values() for name, unknown in data.coded.items()}
+    scaled = list(dict.fromkeys(name for data in sets.values() for name in data.scaled))
+    for name in (*coded, *scaled):
+        scanning.find_name(name, source.names, "The 'train' data")
+        if name in classes or (name in coded and name in scaled):
+            raise Refused(f"Column {name!r} holds indices of classes, so it is neither encoded again nor scaled.")
+    codes = {name: _categories(source, name) for name in coded}
+    for name, unknown in coded.items():
+        codes[name] += [unknown] * (unknown is not None and unknown not in codes[name])
+    scales = _remembered("scales", source.select(scaled), _scales) if scaled else {}
+
+    for split, data in sets.items():
+        own = {n: _Encode(n, split, names, coded[n]) for n, names in codes.items() if n in data.source.names}
+        for name, encode in own.items():  # Now, and not at the first evaluation.
+            if split != "train" and encode.unknown is None:
+                encode.check(_categories(data.source, name))
+        functions = own | {n: partial(_scale, n, **scale) for n, scale in scales.items() if n in data.source.names}
+        if functions:
+            converted = Converted(data.source, functions, (sorted(functions), codes, coded))
+            converted.row_bytes += sum(3 * data.source.select([n]).row_bytes for n in scales if _is_bytes(data, n))
+            sets[split] = replace(data, source=converted)
+    return sets, Fitted(classes | codes, scales)
+
+
+def with_classes(data: Data, classes: Mapping[str, list[str]], where: str) -> Data:
+    """The data set with these indices for its class names."""
+    functions = {}
+    for column, own in data.classes.items():
+        names = classes[column]
+        if own != names[: len(own)]:
+            numbers = {name: number for number, name in enumerate(names)}
+            for name in [name for name in own if name not in numbers]:
+                raise Refused(
+                    f"{name!r} is a class of {where}, but not of the training data. {suggest(name, names)} "
+                    "If it is meant, give all classes to each with ls.read(path, classes=[...])."
+                )
+            if data.mapped:
+                raise Refused(
+                    f"A function has seen the classes of {where} under other indices than the run's. Read the folder "
+                    "that has all classes first, or give them to each with ls.read(path, classes=[...])."
+                )
+            functions[column] = partial(_renumber, np.array([numbers[name] for name in own]))
+    source = Converted(data.source, functions, classes) if functions else data.source
+    return replace(data, source=source, classes={column: classes[column] for column in data.classes})
+
+
+def _is_bytes(data: Data, name: str) -> bool:
+    """Whether a column grows much when it becomes float32."""
+    if name not in data.source.names or data.source.in_memory:
+        return False
+    return bool(next(data.source.select([name]).read(np.arange(1)))[name].dtype.itemsize == 1)
+
+
+def _remembered(what: str, source: Source, compute: Any) -> Any:
+    return compute(source) if source.in_memory else cache.remember(f"{what} {source.key()}", lambda: compute(source))
+
+
+def _categories(source: Source, name: str) -> list[Any]:
+    def find(source: Source) -> list[Any]:
+        found: set[Any] = set()
+        for block in scanning.scan(source):
+            found.update(_as_categories(name, block[name]).unique().to_pylist())
+            if len(found) > MOST_CATEGORIES:
+                raise Refused(f"Column {name!r} has more than the limit of {MOST_CATEGORIES:,} categories.")
+        return [*sorted(found - {None}), *[None] * (None in found)]
+
+    return list(_remembered("categories", source.select([name]), find))
+
+
+def _as_categories(name: str, column: Column) -> pa.Array:
+    array = pa.array(column) if isinstance(column, np.ndarray) and column.ndim == 1 else column
+    if isinstance(array, np.ndarray) or not str(array.type).startswith(("large_string", "int", "uint", "bool", "null")):
+        raise Refused(f"Column {name!r} holds {columns.kinds_of({name: column})[name]}. Encode text or whole numbers.")
+    return array
+
+
+class _Encode:
+    def __init__(self, column: str, split: str, names: list[Any], unknown: str | None) -> None:
+        self._column, self._split, self.unknown = column, split, unknown
+        self._numbers = {name: number for number, name in enumerate(names)}
+
+    def __call__(self, column: Column) -> np.ndarray:
+        encoded = _as_categories(self._column, column).dictionary_encode(null_encoding="encode")
+        found = encoded.dictionary.to_pylist()
+        if self.unknown is None:
+            self.check(found)
+        numbers = [self._numbers[name if name in self._numbers else self.unknown] for name in found]
+        return np.array(numbers, np.int64)[arrow.as_numpy(encoded.indices)]
+
+    def check(self, found: list[Any]) -> None:
+        for name in found:
+            if name not in self._numbers:
+                raise Refused(
+                    f"Column {self._column!r} of the {self._split!r} data has {name!r}, which no training row has. "
+                    f"Give .encode({self._column!r}, unknown='other') to have an index for such values."
+                )
+
+
+def _renumber(numbers: np.ndarray, column: np.ndarray) -> np.ndarray:
+    return np.where(column < 0, column, numbers[column])  # Hugging Face marks a row with no label by -1.
+
+
+def _scales(source: Source) -> dict[str, dict[str, Any]]:
+    """Along a row's first axis, which holds features or channels. Blocks are merged as by Chan et al."""
+    moments: dict[str, tuple[int, Any, Any]] = {}
+    for block in columns.recut(scanning.scan(source), max(1, (1 << 20) // source.row_bytes)):
+        for name, column in block.items():
+            values = _numbers(name, column).astype(np.float64)
+            if not np.isfinite(values).all():
+                raise Refused(f"Column {name!r} of the 'train' data has NaN or infinite values, so it has no mean.")
+            axes = (0, *range(2, values.ndim))
+            mean = values.mean(axes)
+            count = values.size // mean.size
+            before, old_mean, old_squares = moments.get(name, (0, mean, 0))
+            step, total = mean - old_mean, before + count
+            squares = old_squares + values.var(axes) * count + step**2 * before * count / total
+            moments[name] = (total, old_mean + step * count / total, squares)
+    scales = {}
+    for name, (count, mean, squares) in moments.items():
+        deviation = np.sqrt(squares / count)
+        is_constant = deviation <= 1e-12 * np.abs(mean)
+        scales[name] = {"mean": mean.tolist(), "std": np.where(is_constant, 1.0, deviation).tolist()}
+    return scales
+
+
+def _numbers(name: str, column: Column) -> np.ndarray:
+    if not isinstance(column, np.ndarray):
+        kind = columns.kinds_of({name: column})[name]
+        raise Refused(f"Column {name!r} holds {kind}. Only numbers of one shape can be standardized.")
+    return column
+
+
+def _scale(name: str, column: Column, mean: Any, std: Any) -> np.ndarray:
+    values = _numbers(name, column)
+    if values.shape[1:2] != np.shape(mean):
+        raise Refused(f"Column {name!r} has rows of shape {list(values.shape[1:])}, unlike the training rows.")
+    exact = np.result_type(values.dtype, np.float32)
+    mean, std = (np.array(v, exact).reshape(np.shape(v) + (1,) * (values.ndim - 2)) for v in (mean, std))
+    return ((values - mean) / std).astype(np.float32, copy=False)

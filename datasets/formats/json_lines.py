@@ -1,0 +1,139 @@
+"""JSON Lines files: an object on each line."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from lockstep.datasets.errors import Refused
+from lockstep.datasets.files import Files
+from lockstep.datasets.formats import text
+from lockstep.datasets.source import Source
+
+
+def read(
+    files: Files, *, columns: Sequence[str] | None = None, fill: Mapping[str, Any] = {}, encoding: str = "utf-8-sig"
+) -> Source:
+    """One pass over all lines decides the types, and a second converts them."""
+    wanted = columns and set(map(text.fold, columns))
+
+    def chunks() -> Iterator[tuple[str, int, str]]:
+        for file in files.found:
+            line = 1
+            with text.opened(files, file.path, encoding, "JSON Lines") as stream:
+                for chunk in text.chunks(stream, file.path):
+                    if not chunk.isspace():
+                        yield file.path, line, _without_nan(chunk)
+                    line += chunk.count("\n")
+
+    def parse(faults: text.Faults) -> Iterator[tuple[str, pa.Table]]:
+        types: dict[str, pa.DataType] = {}
+        for path, line, chunk in chunks():
+            for name, kind in _types(chunk, path, line, faults).items():
+                if not wanted or text.fold(name) in wanted:
+                    try:
+                        types[name] = _merge(types.get(name, kind), kind)
+                    except pa.ArrowException:
+                        faults.setdefault(name, _mixed(name, path, f"{types[name]} before line {line}, then {kind}"))
+        schema = pa.schema({name: kind for name, kind in types.items() if name not in faults})
+        if not schema and faults:
+            raise Refused(next(iter(faults.values())))
+        options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
+        for path, _, chunk in chunks():
+            try:
+                table = _one_spelling(_table(chunk, options))
+            except pa.ArrowException as error:
+                raise _unreadable(path, error) from None
+            yield path, pa.table(table | {name: pa.nulls(len(next(iter(table.values()), ()))) for name in faults})
+
+    return text.parsed(files, parse, encoding, columns, fill)
+
+
+def _table(chunk: str, options: pyarrow.json.ParseOptions | None = None) -> pa.Table:
+    data = chunk.encode()
+    return pyarrow.json.read_json(pa.py_buffer(data), pyarrow.json.ReadOptions(False, len(data) + 1), options)
+
+
+def _types(chunk: str, path: str, first_line: int, faults: text.Faults) -> dict[str, pa.DataType]:
+    try:
+        return {field.name: _plain(field.type) for field in _table(chunk).schema}
+    except pa.ArrowInvalid as error:
+        cause = error
+    # Arrow names neither the line nor, always, the column.
+    values: dict[str, list[Any]] = {}
+    for number, line in enumerate(chunk.split("\n"), first_line):
+        if line.strip():
+            try:
+                row = json.loads(line, parse_constant=_no_constant)
+                if not isinstance(row, dict):
+                    raise ValueError(f"it is a {type(row).__name__}")
+            except (ValueError, RecursionError) as error:
+                raise Refused(
+                    f"Line {number} of {path} is not one JSON object ({getattr(error, 'msg', error)}): "
+                    f"{line[:60]!r}. JSON Lines has one on each line."
+                ) from None
+            for name, value in row.items():
+                values.setdefault(name, []).append(value)
+    types, before = {}, len(faults)
+    for name, own in values.items():
+        try:
+            types[name] = _plain(_table("\n".join(json.dumps({name: value}) for value in own)).schema[0].type)
+        except pa.ArrowInvalid as error:
+            faults.setdefault(name, _mixed(name, path, str(error).partition(") ")[2].partition(" in row")[0]))
+    if len(types) == len(values) and len(faults) == before:
+        raise _unreadable(path, cause)
+    return types
+
+
+def _without_nan(chunk: str) -> str:
+    """Python writes a missing number as NaN, which is not JSON."""
+    if "NaN" not in chunk:
+        return chunk
+    return re.sub(r'"(?:[^"\\\n]|\\.)*+"|NaN', lambda found: "null" if found[0] == "NaN" else found[0], chunk)
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _unreadable(path: str, cause: Exception) -> Refused:
+    return Refused(f"{path} cannot be read as JSON Lines: {cause}")
+
+
+def _mixed(name: str, path: str, how: str) -> str:
+    return (
+        f"Column {name!r} of {path} holds more than one type ({how}). "
+        "Write its values alike, or leave it out with columns=[...]."
+    )
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """Arrow takes strings that look like dates for timestamps, in the chunks where all do."""
+    if pa.types.is_list(kind):
+        return pa.list_(_plain(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct({child.name: _plain(child.type) for child in kind})
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _merge(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    schemas = [pa.schema({"": kind}) for kind in (one, other)]
+    return one if one == other else pa.unify_schemas(schemas, promote_options="permissive")[0].type
+
+
+def _one_spelling(table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """Keys that differ only in letter case, and are never in one object, are one column."""
+    merged: dict[str, pa.ChunkedArray] = {}
+    first: dict[str, str] = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        twin = first.setdefault(text.fold(name), name)
+        if twin != name and not pc.any(pc.and_(column.is_valid(), merged[twin].is_valid())).as_py():
+            kind = _merge(merged[twin].type, column.type)
+            merged[twin] = pc.coalesce(merged[twin].cast(kind), column.cast(kind))
+        else:
+            merged[name] = column
+    return merged

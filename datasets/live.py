@@ -1,0 +1,112 @@
+"""The user's functions that run whenever a batch is made."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lockstep.datasets import batches
+from lockstep.datasets.columns import Block
+from lockstep.datasets.errors import Refused
+from lockstep.datasets.generators import SeededRows
+from lockstep.datasets.rows import rows_of
+from lockstep.datasets.seeds import derive
+
+RowFunction = Callable[[Any], Any]
+
+INDEX, PART = "lockstep.index", "lockstep.part"
+
+
+@dataclass(frozen=True)
+class Live:
+    """What each row goes through in training, and in evaluation, and how rows become a batch."""
+
+    training: tuple[RowFunction, ...] = ()
+    evaluation: tuple[RowFunction, ...] = ()
+    collate: Callable[[list[Any]], Any] | None = None
+    pads: batches.Pads = field(default_factory=dict)
+    any_case: bool = False
+    """Whether a column is found by its name in any letter case."""
+
+    def functions(self, split: str) -> tuple[RowFunction, ...]:
+        return self.training if split == "train" else self.evaluation
+
+
+class Task(NamedTuple):
+    """The rows of some micro-batches."""
+
+    block: Block
+    draws: np.ndarray
+    epoch: int
+    sizes: list[int]
+
+
+class Work:
+    """Makes the batches of a task, in whichever process."""
+
+    def __init__(self, live: Live, pads: batches.Pads, split: str, seed: int) -> None:
+        self._function = Chain(live.functions(split))
+        self._collate, self._pads, self._any_case = live.collate, pads, live.any_case
+        self._purpose, self._seed = f"rows of {split}", seed
+        self._rows, self._batches = SeededRows(), SeededRows()
+
+    def __call__(self, task: Task) -> list[tuple[Any, str | None]]:
+        """Each batch, and what shows that it is padded."""
+        if not task.sizes:
+            return []
+        seeds = row_seeds(self._seed, self._purpose, task.epoch, task.draws)
+        spans = list(pairwise(accumulate(task.sizes, initial=0)))
+
+        def groups() -> list[list[Any]]:
+            rows = self._rows.map(self._function, lambda: rows_of(task.block, self._any_case), seeds)
+            return [rows[start:stop] for start, stop in spans]
+
+        if self._collate:
+            made = self._batches.map(self._collate, groups, [derive(seeds[start], "collate") for start, _ in spans])
+        else:
+            made = [batches.collate(group, self._pads) for group in groups()]
+        return [(batch, batches.own_padding([batch]) or batches.our_padding(batch, self._pads)) for batch in made]
+
+
+def row_seeds(seed: int, purpose: str, epoch: int, rows: np.ndarray) -> list[int]:
+    """A seed for each row, by SplitMix64. Stored runs resume on these numbers."""
+    z = np.uint64(derive(seed, purpose, epoch)) + rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (z ^ (z >> np.uint64(31))).tolist()
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Functions of a row, one after another."""
+
+    functions: tuple[RowFunction, ...]
+
+    def __call__(self, row: Any) -> Any:
+        for function in self.functions:
+            row = function(row)
+            if row is None:
+                raise Refused(f"{getattr(function, '__name__', function)} returned None. Return the row.")
+        return row
+
+
+@dataclass(frozen=True)
+class Item:
+    """Loads a row of a torch Dataset."""
+
+    dataset: Any
+
+    def __call__(self, row: Mapping[str, Any]) -> Any:
+        return self.dataset[int(row[INDEX])]
+
+
+@dataclass(frozen=True)
+class ByPart:
+    """Gives a row of a mix to the functions of the data set that it came from."""
+
+    chains: tuple[Chain, ...]
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        return self.chains[row.pop(PART)](row)

@@ -1,0 +1,93 @@
+"""`ls.mix`: several data sets as one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from lockstep.datasets import columns
+from lockstep.datasets.columns import Block
+from lockstep.datasets.data import Data, Sampling, check_count
+from lockstep.datasets.errors import Refused
+from lockstep.datasets.fitted import with_classes
+from lockstep.datasets.live import PART, ByPart, Chain
+from lockstep.datasets.reading import adopt
+from lockstep.datasets.source import Source
+from lockstep.datasets.views import Joined, View
+
+
+def mix(parts: Sequence[Any], weights: Sequence[float] | None = None, *, rows: int | None = None) -> Data:
+    """Data sets with the same columns, end to end.
+
+    With `weights`, each has that share of a training epoch, which has `rows` or as many as all have together.
+    """
+    if not isinstance(parts, list | tuple) or not parts:
+        raise Refused("ls.mix takes a list of data sets, like ls.mix([a, b], [0.7, 0.3]).")
+    if rows is not None:
+        check_count(rows, "rows")
+    sets = [adopt(part, f"part {number} of the mix") for number, part in enumerate(parts)]
+    classes: dict[str, list[str]] = {}
+    for part in sets:
+        for column, names in part.classes.items():
+            classes[column] = list(dict.fromkeys([*classes.get(column, ()), *names]))
+    sets = [with_classes(part, classes, f"part {number} of the mix") for number, part in enumerate(sets)]
+    first = sets[0]
+    for number, part in enumerate(sets):
+        if not len(part):
+            raise Refused(f"Part {number} of the mix has no rows.")
+        if set(part.source.names) != set(first.source.names) or part.live.collate != first.live.collate:
+            raise Refused(
+                f"Part {number} of the mix has the columns {part.columns}, and part 0 has {first.columns}. They need "
+                "the same, and the same .collate: use .select or .map, and .cache() on a torch Dataset among others."
+            )
+        if part.source.pipeline:
+            raise Refused(f"Part {number} of the mix is made afresh each epoch. Call .cache() on it.")
+
+    sources = [part.source for part in sets]
+    live = replace(first.live, pads={name: value for part in sets for name, value in part.live.pads.items()})
+    if any((part.live.training, part.live.evaluation) != (live.training, live.evaluation) for part in sets):
+        sources = [_Numbered(source, number) for number, source in enumerate(sources)]
+        training = ByPart(tuple(Chain(part.live.training) for part in sets))
+        evaluation = ByPart(tuple(Chain(part.live.evaluation) for part in sets))
+        live = replace(live, training=(training,), evaluation=(evaluation,))
+    by_length = next(filter(None, (part.sampling.by_length for part in sets)), None)
+    return Data(
+        Joined(sources),
+        min(filter(None, (part.window for part in sets)), default=None),
+        classes,
+        sum(part.skipped for part in sets),
+        live,
+        Sampling(_row_weights(sets, weights, rows), None, rows, by_length),
+        tuple(dict.fromkeys(name for part in sets for name in part.scaled)),
+        {name: unknown for part in sets for name, unknown in part.coded.items()},
+        next(filter(None, (part.padding for part in sets)), None),
+        any(part.mapped for part in sets),
+    )
+
+
+def _row_weights(sets: list[Data], shares: Sequence[float] | None, rows: int | None) -> np.ndarray | None:
+    own = [part.weights() for part in sets]
+    if shares is None and rows is None and all(weights is None for weights in own):
+        return None
+    shares = [part.sampling.rows or len(part) for part in sets] if shares is None else list(shares)
+    if len(shares) != len(sets) or not all(0 <= share < np.inf for share in shares) or not any(shares):
+        raise Refused(f"ls.mix needs a weight for each of its {len(sets)} parts, none below 0, and got {shares}.")
+    filled = [np.ones(len(part)) if weights is None else weights for part, weights in zip(sets, own, strict=True)]
+    return np.concatenate([w * (share / np.cumsum(w)[-1]) for w, share in zip(filled, shares, strict=True)])
+
+
+class _Numbered(View):
+    """With a column that says which part of the mix a row is from."""
+
+    def __init__(self, parent: Source, number: int) -> None:
+        super().__init__(parent, number)
+        self._number = number
+        self.names = [*parent.names, PART]
+
+    def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
+        for block in self._parent.read(rows, epoch):
+            yield {PART: np.full(columns.count_rows(block), self._number)} | block
+
+    def select(self, names: Sequence[str]) -> Self:
+        return super().select([name for name in names if name != PART])
