@@ -21,6 +21,7 @@ class Actors:
     """A `Processes`, with this caller's share of the CPUs that training leaves."""
 
     seconds_to_start = 1.0
+    least_share = 0.1
     local = False
 
     def __init__(self, trainer_class: type, taken: int = 0, callers: int = 1) -> None:

@@ -41,7 +41,8 @@ class Launcher:
         if local and local.workers == 1:
             say(f"Training on {local}, in this process.")
             device = torch.device("cuda", torch.cuda.current_device()) if local.gpus else torch.device("cpu")
-            return Loop(trainer, self._options, splits, Here(splits), Group(device), recorder).run(recorder.resume())
+            supply = Here(splits, beside_training=not local.gpus)
+            return Loop(trainer, self._options, splits, supply, Group(device), recorder).run(recorder.resume())
 
         with _ray_log(recorder.folder) as log:
             if local:
@@ -64,6 +65,7 @@ class _Cluster:
     """A `Processes` that joins the cluster when it is first needed."""
 
     seconds_to_start = 1.0
+    least_share = 0.1
     local = False
 
     def __init__(self, address: str, trainer_class: type, stack: ExitStack) -> None:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from lockstep.datasets import batches, live, scanning, spreading
 from lockstep.datasets.columns import Block
+from lockstep.datasets.forks import Forks
 from lockstep.datasets.order import Cut, Order, share
 from lockstep.datasets.resident import Resident
 from lockstep.datasets.rows import AnyCase
@@ -20,7 +22,6 @@ from lockstep.datasets.threads import in_threads
 # A gather has a fixed cost, so small batches are gathered many at a time.
 _GATHER_BYTES = 4 << 20
 _GATHER_MICRO_BATCHES = 64
-_TASK_ROWS = 256
 
 
 class MicroBatch(NamedTuple):
@@ -60,9 +61,9 @@ class Supply(Protocol):
 class Here(Supply):
     """The `Supply` of a run in the caller's process."""
 
-    def __init__(self, splits: Mapping[str, Split]) -> None:
+    def __init__(self, splits: Mapping[str, Split], *, beside_training: bool = False) -> None:
         self.resident = {name: scanning.read_whole(s.source) for name, s in splits.items() if not s.is_streamed}
-        self.processes = spreading.Forks(spreading.TASKS_AHEAD)
+        self.processes = Forks(beside_training=beside_training)
 
     def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
         return scanning.read_rows(split.source, rows, epoch)
@@ -125,11 +126,11 @@ class Feed:
         if resident and not self._padding:
             self._padding = batches.own_padding(resident.blocks)
         count = min(_GATHER_MICRO_BATCHES, _GATHER_BYTES // (split.source.row_bytes * seat.micro_batch))
-        self._spreader = None
+        self._per_gather = self._most_per_task = max(1, count)
+        self._spreader, self._per_task = None, 1
         if split.live.functions(split.name) or split.live.collate:
             self._spreader = spreading.Spreader(live.Work(split.live, self._pads, split.name, seed), supply.processes)
-            count = min(count, _TASK_ROWS // seat.micro_batch)
-        self._per_gather = max(1, count)
+            self._per_gather = 1  # They are put together by how long the functions take, and how much they give.
 
     def steps(self, order: Order, first: int, end: int) -> Generator[Share, None, None]:
         """This rank's share of the steps from `first` up to `end`."""
@@ -187,12 +188,17 @@ class Feed:
     def _gathered(self, windows: Iterator[_Window]) -> Iterator[tuple[_Gather, int, Any, str | None]]:
         pin = self._device.type == "cuda" and not self._spreader
         for window in windows if self._resident else in_threads(self._load, windows, 1):
-            for gather in window.gathers:
+            for gather in self._together(window.gathers) if self._spreader else window.gathers:
                 rows, data = gather.draws % self._split.source.rows, self._resident or window.data
                 rows = rows if window.rows is None else np.searchsorted(window.rows, rows)
                 columns = data.take(rows, pin) if data and len(rows) else None
                 yield gather, window.epoch, columns, self._padding or window.padding
             window.data = data = None  # Freed before the one after the next is read.
+
+    def _together(self, gathers: Iterable[_Gather]) -> Iterator[_Gather]:
+        rest = iter(gathers)
+        while some := list(islice(rest, self._per_task)):
+            yield _Gather([step for one in some for step in one.steps], np.concatenate([one.draws for one in some]))
 
     def _shares(self, windows: Iterator[_Window]) -> Generator[Share, None, None]:
         for gather, made in self._by_function(windows) if self._spreader else self._as_stored(windows):
@@ -220,7 +226,8 @@ class Feed:
                 block = {name: c.numpy() if isinstance(c, torch.Tensor) else c for name, c in (columns or {}).items()}
                 yield live.Task(block, gather.draws, epoch, _sizes(gather))
 
-        for made in self._spreader.map(tasks()):
+        for made, load in self._spreader.map(tasks()):
+            self._per_task = max(1, min(int(len(sent[0].steps) / load), 2 * self._per_task, self._most_per_task))
             moved = [(batches.to_device(batch, self._device), self._split.padding or why) for batch, why in made]
             yield sent.popleft(), moved
 

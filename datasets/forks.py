@@ -18,12 +18,14 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import numpy as np
 import torch
 
 from lockstep.datasets import parcels
 from lockstep.datasets.errors import RunFailed
 from lockstep.datasets.threads import cores
 
+TASKS_AHEAD = 2
 _MOST_FORKS = 32
 
 
@@ -33,14 +35,15 @@ class Forks:
     seconds_to_start = 0.03
     local = True
 
-    def __init__(self, tasks_ahead: int) -> None:
-        self._tasks_ahead = tasks_ahead
+    def __init__(self, *, beside_training: bool = False) -> None:
+        # Training on the CPU uses every core, and its threads wait for each other when one is interrupted.
+        self.least_share = 0.5 if beside_training else 0.1
 
     def start(self, function: Callable[[Any], Any]) -> "_Crew | None":
         # Elsewhere than on Linux, system libraries do not survive a fork.
         if sys.platform != "linux" or cores() == 1 or multiprocessing.current_process().daemon:
             return None
-        return _Crew(function, min(cores(), _MOST_FORKS), self._tasks_ahead)
+        return _Crew(function, min(cores(), _MOST_FORKS))
 
 
 def fork(work: Callable[[], None]) -> BaseProcess:
@@ -70,9 +73,9 @@ def died(process: BaseProcess) -> RunFailed:
 
 
 class _Crew:
-    def __init__(self, function: Callable[[Any], Any], size: int, tasks_ahead: int) -> None:
+    def __init__(self, function: Callable[[Any], Any], size: int) -> None:
         self.size = size
-        self._slots = [os.memfd_create("lockstep-task") for _ in range(size * tasks_ahead)]
+        self._slots = [os.memfd_create("lockstep-task") for _ in range(size * TASKS_AHEAD)]
         self._submitted = 0
         self._children: list[tuple[BaseProcess, Connection]] = []
         for _ in range(size):
@@ -137,7 +140,13 @@ def _read(slot: int, size: int) -> Any:
     with open(slot, "rb", closefd=False) as file:
         file.seek(0)
         pickled, sizes = pickle.loads(file.read(size))
-        buffers = [torch.empty(size, dtype=torch.uint8).numpy() for size in sizes]
+        buffers = list(map(_aligned, sizes))
         for buffer in buffers:
             file.readinto(buffer.data)
     return parcels.loads(pickled, buffers)
+
+
+def _aligned(size: int) -> np.ndarray:
+    """Aligned as torch's memory is, but in the huge pages that NumPy asks for."""
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size]

@@ -1,8 +1,9 @@
 """Sets the random generators that user code may draw from."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,12 @@ def borrowed(seed: int, device: torch.device = CPU) -> Iterator[None]:
 class SeededRows:
     """Calls a function on each row with the generators seeded for that row.
 
-    Seeding Python's and NumPy's takes longer than many functions do, so each is seeded only once it has been
-    seen to move, and the rows that moved it are then done again.
+    Seeding takes longer than many functions do, so after the first row only the generators that it used are
+    seeded. If later rows move another, they are done again with that one seeded too.
     """
 
     def __init__(self) -> None:
-        self._python = self._numpy = False
+        self._used: list[str] | None = None
 
     def map(self, function: Callable[[Any], Any], rows: Callable[[], Sequence[Any]], seeds: list[int]) -> list[Any]:
         """`rows` makes them afresh, since the function may change them."""
@@ -53,28 +54,49 @@ class SeededRows:
         token = ahead.is_running.set(True)
         try:
             while True:
-                before, results = self._states(), []
-                for row, seed in zip(rows(), seeds, strict=True):
-                    torch.default_generator.manual_seed(seed)
-                    if self._python:
-                        random.seed(seed)
-                    if self._numpy:
-                        np.random.seed(seed >> 32)  # torch uses the low half, and the same algorithm.
+                given, results = rows(), []
+                if self._used is None:
+                    unmoved = _mark(_GENERATORS, seeds[0])
+                    results.append(function(given[0]))
+                    self._used = _moved(unmoved)
+                unmoved = _mark(_GENERATORS.keys() - self._used, 0)
+                seeders = [_GENERATORS[name][0] for name in self._used]
+                if not seeders:
+                    results += map(function, given[len(results) :])
+                for row, seed in zip(given[len(results) :], seeds[len(results) :], strict=True):
+                    for seeder in seeders:
+                        seeder(seed)
                     results.append(function(row))
-                    if len(results) in (1, len(seeds)) and self._woke(before):
-                        break
-                else:
+                if not (moved := _moved(unmoved)):
                     return results
+                self._used += moved
         finally:
             vars(np.random.bit_generator)["randbits"] = entropy
             ahead.is_running.reset(token)
 
-    def _states(self) -> tuple[Any, Any]:
-        numpy: Any = self._numpy or np.random.get_state()
-        return self._python or random.getstate(), self._numpy or (numpy[1].tobytes(), *numpy[2:])
 
-    def _woke(self, before: tuple[Any, Any]) -> bool:
-        python, numpy = (then != now for then, now in zip(before, self._states(), strict=True))
-        self._python |= python
-        self._numpy |= numpy
-        return python or numpy
+# How to seed each, and how to draw from it. torch uses a seed's low half, and the same algorithm as NumPy.
+_GENERATORS: dict[str, tuple[Callable[[int], Any], Callable[[], float]]] = {
+    "python": (random.seed, random.random),
+    "numpy": (lambda seed: np.random.seed(seed >> 32), np.random.random_sample),
+    "torch": (torch.default_generator.manual_seed, lambda: torch.rand((), dtype=torch.float64, device=CPU).item()),
+}
+
+
+def _mark(names: Iterable[str], seed: int) -> dict[str, float]:
+    """Seed generators, and say what each would draw next. That is sooner done than a copy of their states."""
+    marks = {name: _first_draw(name, seed) for name in names}
+    for name in marks:
+        _GENERATORS[name][0](seed)
+    return marks
+
+
+@lru_cache(maxsize=8)
+def _first_draw(name: str, seed: int) -> float:
+    seeder, draw = _GENERATORS[name]
+    seeder(seed)
+    return draw()
+
+
+def _moved(marks: dict[str, float]) -> list[str]:
+    return [name for name, mark in marks.items() if _GENERATORS[name][1]() != mark]

@@ -1,5 +1,6 @@
 """The user's functions that run whenever a batch is made."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -17,6 +18,8 @@ from lockstep.datasets.seeds import derive
 RowFunction = Callable[[Any], Any]
 
 INDEX, PART = "lockstep.index", "lockstep.part"
+
+_TASK_SECONDS, _TASK_BYTES = 0.02, 4 << 20
 
 
 @dataclass(frozen=True)
@@ -43,31 +46,52 @@ class Task(NamedTuple):
     sizes: list[int]
 
 
+class Made(NamedTuple):
+    """What a task came to."""
+
+    batches: list[tuple[Any, str | None]]
+    """Each with what shows that it is padded."""
+    load: float
+    """Its time or its size, whichever is more, over what a task should have."""
+
+
 class Work:
     """Makes the batches of a task, in whichever process."""
 
     def __init__(self, live: Live, pads: batches.Pads, split: str, seed: int) -> None:
-        self._function = Chain(live.functions(split))
+        functions = live.functions(split)
+        self._by_index = bool(functions) and isinstance(functions[0], Item)
+        self._function = functions[0] if self._by_index and len(functions) == 1 else Chain(functions)
         self._collate, self._pads, self._any_case = live.collate, pads, live.any_case
         self._purpose, self._seed = f"rows of {split}", seed
         self._rows, self._batches = SeededRows(), SeededRows()
 
-    def __call__(self, task: Task) -> list[tuple[Any, str | None]]:
-        """Each batch, and what shows that it is padded."""
+    def __call__(self, task: Task) -> Made:
         if not task.sizes:
-            return []
+            return Made([], 1.0)
+        began = time.perf_counter()
         seeds = row_seeds(self._seed, self._purpose, task.epoch, task.draws)
         spans = list(pairwise(accumulate(task.sizes, initial=0)))
 
+        def stored() -> list[Any]:
+            return task.block[INDEX].tolist() if self._by_index else rows_of(task.block, self._any_case)
+
         def groups() -> list[list[Any]]:
-            rows = self._rows.map(self._function, lambda: rows_of(task.block, self._any_case), seeds)
+            rows = self._rows.map(self._function, stored, seeds)
             return [rows[start:stop] for start, stop in spans]
 
         if self._collate:
             made = self._batches.map(self._collate, groups, [derive(seeds[start], "collate") for start, _ in spans])
         else:
             made = [batches.collate(group, self._pads) for group in groups()]
-        return [(batch, batches.own_padding([batch]) or batches.our_padding(batch, self._pads)) for batch in made]
+        load = max((time.perf_counter() - began) / _TASK_SECONDS, _size(made[0]) * len(made) / _TASK_BYTES)
+        return Made([(b, batches.own_padding([b]) or batches.our_padding(b, self._pads)) for b in made], load)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, Mapping) else value))
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
 
 
 def row_seeds(seed: int, purpose: str, epoch: int, rows: np.ndarray) -> list[int]:
@@ -98,8 +122,8 @@ class Item:
 
     dataset: Any
 
-    def __call__(self, row: Mapping[str, Any]) -> Any:
-        return self.dataset[int(row[INDEX])]
+    def __call__(self, row: Any) -> Any:
+        return self.dataset[row if type(row) is int else int(row[INDEX])]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from lockstep.datasets.columns import Block
 
 Gathered = dict[str, torch.Tensor | pa.Array]
 
+_LARGE_ROW_BYTES = 8 << 10
+
 
 class Resident:
     """Blocks are never copied or joined, so the workers of a node share one copy of them."""
@@ -53,6 +55,9 @@ class Resident:
         for block, rows, places in groups:
             if len(self.blocks) == 1:
                 block[name].take(rows, axis=0, out=out, mode="clip")  # The default mode copies twice.
+            elif out[0].nbytes > _LARGE_ROW_BYTES:  # One copy instead of two.
+                for place, row in zip(places.tolist(), rows.tolist(), strict=True):
+                    out[place] = block[name][row]
             else:
                 out[places] = block[name].take(rows, axis=0)
         return tensor

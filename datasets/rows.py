@@ -27,7 +27,7 @@ class AnyCase(dict[str, Any]):
     def __contains__(self, name: object) -> bool:
         return super().__contains__(self._spelling(name))
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> Any:
         return super().get(self._spelling(name), default)
 
     def _spelling(self, name: Any) -> Any:

@@ -47,7 +47,7 @@ def scan(source: Source) -> Iterator[Block]:
     check_faults(source)
     pieces = source.pieces(range(source.rows))
     if source.decodes and source.local:  # Decoders hold the GIL for much of their time.
-        read = spreading.spread(partial(_read, source, 0), pieces, Forks(spreading.TASKS_AHEAD))
+        read = spreading.spread(partial(_read, source, 0), pieces, Forks(), len(pieces) > 4)
     elif source.local or max(map(len, pieces), default=0) * source.row_bytes > 4 * columns.BLOCK_BYTES:
         read = (columns.coalesce(source.read(np.arange(p.start, p.stop)), columns.BLOCK_BYTES // 4) for p in pieces)
     else:

@@ -14,15 +14,13 @@ from typing import Any, Protocol
 import torch
 
 from lockstep.datasets import parcels
-from lockstep.datasets.forks import Forks
+from lockstep.datasets.forks import TASKS_AHEAD, Forks
 from lockstep.datasets.generators import borrowed
 
 Function = Callable[[Any], Any]
 
-TASKS_AHEAD = 2
 # What it costs the caller to send a task away and take its result back.
 _SECONDS_A_TASK, _BYTES_A_SECOND = 2e-4, 2e9
-_LEAST_SHARE_OF_TIME = 0.1
 
 
 class Crew(Protocol):
@@ -40,6 +38,8 @@ class Processes(Protocol):
     """A place where a crew can be had."""
 
     seconds_to_start: float
+    least_share: float
+    """Of the caller's time that a function must take to be worth moving."""
     local: bool
     """Whether they are on this machine."""
 
@@ -52,7 +52,7 @@ _current: ContextVar[Processes | None] = ContextVar("processes", default=None)
 
 def current() -> Processes:
     """Forks of this process, unless `using` says otherwise."""
-    return _current.get() or Forks(TASKS_AHEAD)
+    return _current.get() or Forks()
 
 
 @contextmanager
@@ -71,7 +71,8 @@ class Spreader:
         self._function = function
         self._processes: Processes | None = processes
         self._crew: Crew | None = None
-        self._saving = 0.0
+        self._saving: float | None = None
+        self._cost = 0.0
 
     def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
         """The results in order, with a bounded number made ahead."""
@@ -96,6 +97,10 @@ class Spreader:
             if pending:
                 self.close()
 
+    def start_crew(self) -> None:
+        if self._processes:
+            self._crew, self._processes = self._processes.start(self._function), None
+
     def close(self) -> None:
         if self._crew:
             self._crew.close()
@@ -114,10 +119,14 @@ class Spreader:
         began = time.perf_counter()
         result = self._run(task)
         ended = time.perf_counter()
-        if self._processes and ended - began > _LEAST_SHARE_OF_TIME * (ended - since):
-            self._saving = max(0.0, self._saving + ended - began - _cost_to_send((task, result)))
+        if self._processes:
+            gain = ended - began - self._processes.least_share * (ended - since)
+            if gain > _SECONDS_A_TASK and self._saving is not None:
+                self._cost = self._cost or _cost_to_send((task, result))
+            # The first call may be slow for once, with imports to make.
+            self._saving = 0.0 if self._saving is None else max(0.0, self._saving + gain - self._cost)
             if self._saving > self._processes.seconds_to_start:
-                self._crew, self._processes = self._processes.start(self._function), None
+                self.start_crew()
         return result
 
     def _run(self, task: Any) -> Any:
@@ -130,10 +139,12 @@ class Spreader:
             torch.set_num_threads(threads)
 
 
-def spread(function: Function, tasks: Iterable[Any], processes: Processes) -> Iterator[Any]:
+def spread(function: Function, tasks: Iterable[Any], processes: Processes, is_heavy: bool = False) -> Iterator[Any]:
     """One `Spreader.map`."""
     spreader = Spreader(function, processes)
     try:
+        if is_heavy:
+            spreader.start_crew()
         yield from spreader.map(tasks)
     finally:
         spreader.close()

@@ -5,6 +5,7 @@ import os
 import random
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -261,6 +262,13 @@ def test_an_error_in_another_process_is_raised_as_itself_and_a_crash_is_named():
         ls.data(NUMBERS).map(slow(lambda: {}["mine"]))
     with pytest.raises(ls.RunFailed, match="SIGKILL"):
         ls.data(NUMBERS).map(slow(lambda: os.kill(os.getpid(), 9)))
+
+
+def test_large_rows_are_made_a_few_steps_ahead_at_most():
+    data = ls.data({"id": np.arange(500)}).augment(lambda row: count_call() or torch.zeros(2**20))
+    with closing(ls.batches(toy(data, batch_size=2))) as batches:
+        assert [next(batches).shape for _ in range(10)] == [(2, 2**20)] * 10
+    assert calls() <= 2 * (10 + 1 + 2 * len(os.sched_getaffinity(0)))
 
 
 def test_a_collate_function_gets_rows_and_its_result_is_the_batch():

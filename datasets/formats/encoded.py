@@ -53,9 +53,8 @@ class Encoded(Source):
         """The rows that can be decoded, from one pass whose result is cached."""
 
         def find() -> list[int]:
-            processes = Forks(spreading.TASKS_AHEAD)
             pieces, search = self.pieces(range(self.rows)), partial(_bad_rows, self)
-            found = spreading.spread(search, pieces, processes) if self.local else map(search, pieces)
+            found = spreading.spread(search, pieces, Forks()) if self.local else map(search, pieces)
             return [row for rows in found for row in rows]
 
         return np.delete(np.arange(self.rows), cache.remember(f"bad rows {self.key()}", find))
