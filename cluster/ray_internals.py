@@ -88,6 +88,39 @@ def lean_trainer(*args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
+def lean_data() -> Iterator[None]:
+    """Within this, Ray Data's executions cost half as much and leave nothing behind. A worker has one for each window.
+
+    Each would otherwise send statistics to one actor, ask another how many CPUs it may use (it needs none), and
+    store one more copy of the same function in the head, for good.
+    """
+    from ray.data import ExecutionResources
+    from ray.data._internal.execution import streaming_executor
+    from ray.data._internal.execution.operators import task_pool_map_operator
+
+    resources = ExecutionResources.from_resource_dict(ray.cluster_resources())
+
+    class Silent:
+        def get_total_resources(self) -> ExecutionResources:
+            return resources
+
+        def __getattr__(self, name: str) -> Callable[..., None]:
+            return lambda *_, **__: None
+
+    define = task_pool_map_operator.cached_remote_fn
+
+    def define_once(function: Any, *, _labels: Any, **options: Any) -> Any:
+        return define(function, **options)
+
+    with (
+        _replaced(streaming_executor, "_StatsManager", Silent()),
+        _replaced(streaming_executor, "create_cluster_autoscaler", lambda *_, **__: Silent()),
+        _replaced(task_pool_map_operator, "cached_remote_fn", define_once),
+    ):
+        yield
+
+
+@contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, value)

@@ -115,6 +115,9 @@ def _read(pieces: list[_Piece], node: str, tasks: int) -> Iterator[tuple[ray.Obj
     dataset.context.execution_options.preserve_order = True
     dataset.context.target_max_block_size = None  # The pieces are already cut into blocks.
     dataset.context.enable_progress_bars = False
+    if any(piece.epoch for piece in pieces):  # It may wait long for a pipeline's pass. The driver finds hangs.
+        dataset.context.execution_no_progress_timeout_s = -1
+    dataset.context.op_resource_reservation_enabled = False
     try:
         for bundle in dataset.iter_internal_ref_bundles():
             for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):

@@ -1,6 +1,7 @@
 """What runs on each Ray Train worker: joins the process group, and runs the loop."""
 
 import io
+import logging
 import os
 import queue
 import socket
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from ray import cloudpickle
 
 from lockstep.cluster import mailbox as mail
-from lockstep.cluster import reader
+from lockstep.cluster import ray_internals, reader
 from lockstep.cluster.crews import Actors
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.shipping import Shipped
@@ -59,7 +60,8 @@ def serve(mailbox: Any) -> None:
 
     if begin := link.begin.get():
         try:
-            with redirect_stdout(_Lines(link)), redirect_stderr(_Lines(link)):
+            with redirect_stdout(_Lines(link)), redirect_stderr(_Lines(link)), ray_internals.lean_data():
+                logging.getLogger("ray.data").setLevel(logging.ERROR)
                 job: Job = ray.get(begin.job)
                 link.group = _join_group(job, begin, rank, address, listener)
                 trainer, splits = job.shipped.unpack()

@@ -19,8 +19,9 @@ import lockstep as ls
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-def test_windows_reach_workers_that_hold_every_cpu():
+def test_windows_reach_workers_that_hold_every_cpu(capsys):
     run = ls.fit(toy(toy_files(24), micro_batch=3), workers=4)
+    assert "Dataset" not in capsys.readouterr().out
     assert_same_run(run, fit_here(toy(toy_files(24), micro_batch=3)), 1e-11)
     assert_close(run.latest.weights(), plain_loop(toy(toy_files(24)), 15))
 

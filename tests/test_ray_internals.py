@@ -63,3 +63,16 @@ def test_a_ping_tells_a_live_actor_from_a_dead_one():
     actor.die.remote()
     with pytest.raises(ray.exceptions.RayActorError):
         ray.get(ray_internals.ping(actor))
+
+
+def test_lean_executions_of_ray_data_define_their_function_once_and_ask_no_actor(monkeypatch):
+    from ray.data._internal import cluster_autoscaler, remote_fn, stats
+
+    monkeypatch.setattr(stats._StatsManager, "register_dataset_to_stats_actor", lambda *_: pytest.fail("statistics"))
+    monkeypatch.setattr(cluster_autoscaler.RateBasedClusterAutoscaler, "create", lambda *_: pytest.fail("autoscaler"))
+    counts = []
+    with ray_internals.lean_data():
+        for _ in range(2):
+            assert sum(bundle.num_rows() for bundle in ray.data.range(3).iter_internal_ref_bundles()) == 3
+            counts.append(len(remote_fn.CACHED_FUNCTIONS))
+    assert counts[0] == counts[1]

@@ -61,6 +61,18 @@ def test_files_that_spell_and_order_their_columns_differently():
     assert lists(ls.read("d", columns=["size"])) == {"size": [2, 7]}
 
 
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_many_small_files(suffix):
+    for i in range(150):
+        title = "Title\n" * (i // 50) + "a;b\n" if i % 70 else "b;a\n"
+        save(f"d/{i:03}.{suffix}", f"{title}{i};{i}" if suffix == "csv" else f'{{"a": {i}, "b": {i}}}')
+    save(f"d/100x.{suffix}", "")
+    assert lists(ls.read("d")) == {"a": list(range(150)), "b": list(range(150))}
+    save(f"d/077.{suffix}", "Title\na;b\n1;" if suffix == "csv" else '{"a": 1}')
+    with pytest.raises(ls.Refused, match=rf"'b'.* of \S*077\.{suffix}"):
+        lists(ls.read("d"))
+
+
 def test_a_column_is_found_in_any_letter_case():
     data = ls.read(save("a.csv", "ID,Size,Remarks\n1,2,\n")).filter(lambda row: row["id"]).select("size", "remarks")
     for made in (data, data.map(lambda row: {**row, "twice": 2 * row["size"]}).augment(dict)):
@@ -89,6 +101,14 @@ def test_types_that_change_far_down(small_chunks):
     batch = lists(ls.read(save("a.jsonl", lines)))
     assert (sum(batch["x"]), batch["t"][-1], batch["t_lengths"][0]) == (501.5, [7, 8], 0)
     assert (batch["d"][0], batch["late"][0], batch["late"][-1]) == ("2024-01-01", None, "yes")
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [("1", "007", "007"), ("1", "-2.5", -2.5), ("1.5", "1e3", 1000), ("1000", '"1,000.5"', 1000.5), ("1", " 2 ", 2)],
+)
+def test_the_last_of_many_cells_counts_too(first, last, expected):
+    assert lists(ls.read(save("a.csv", "a,b\n" + f"{first},0\n" * 500 + f"{last},0\n")))["a"][-1] == expected
 
 
 def test_json_lines_from_windows():

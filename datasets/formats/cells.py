@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,12 +16,14 @@ _FORMS = {
     "long": r"^[-+]?\d{19,}$",
     "point": r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$",
     "comma": r"(?i)^[-+]?((\d+,?\d*|,\d+)(e[-+]?\d+)?|inf|infinity)$",
-    "commas between": r"^[-+]?([1-9]\d{0,2}(,\d{3})+(\.\d*)?|\d{1,3}(\.\d+)?)$",
-    "points between": r"^[-+]?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d{1,3}(,\d+)?)$",
+    "commas between": r"^[-+]?([1-9]\d{0,2}(,\d{3})+(\.\d*)?|\d{1,3}\.\d+|\d+)$",
+    "points between": r"^[-+]?([1-9]\d{0,2}(\.\d{3})+(,\d*)?|\d{1,3},\d+|\d+)$",
     # With a currency, a percent sign, brackets, spaces or a typographic minus.
     "dressed": r"^\(?[-+\x{2212}]?\p{Sc}?\p{Zs}?[-+\x{2212}]?[.,]?\d+([.,'\x{2019}\p{Zs}]\d{3})*([.,]\d*)?"
     r"\p{Zs}?[%\p{Sc}]?\)?-?$",
 }
+_ROWS_TO_MATCH = 100
+_PLAIN = {"int": (b"0123456789-", pa.int64()), "point": (b"0123456789-.eE+", pa.float64())}
 _ALL_OR_NOTHING = ("commas between", "points between")
 
 
@@ -38,6 +41,22 @@ class Tally:
     def add(self, cells: pa.Array, path: str, first_row: int, separator: str) -> None:
         """`first_row` counts from 1, below the header."""
         self.semicolons |= separator == ";"
+        self._match(cells[:_ROWS_TO_MATCH], path, first_row)
+        rest = cells[_ROWS_TO_MATCH:]
+        # Most columns are plain numbers, and a cast tells that far sooner than the patterns.
+        if _plain(rest, "int") is not None and not _has_codes(rest):
+            forms = ["int", "point", "comma", *_ALL_OR_NOTHING]
+        elif self.others.keys() >= {"int", "comma", *_ALL_OR_NOTHING} and _plain(rest, "point") is not None:
+            forms = ["point"]
+        else:
+            return self._match(rest, path, first_row + _ROWS_TO_MATCH)
+        self.counts |= {form: self.counts[form] + len(rest) for form in forms}
+        self.numbers += len(rest)
+        self.cells += len(rest)
+        if len(rest):
+            self.others.setdefault("bool", f"{rest[0].as_py()!r} in row {first_row + _ROWS_TO_MATCH} of {path}")
+
+    def _match(self, cells: pa.Array, path: str, first_row: int) -> None:
         present = _present(cells)
         if present.null_count and not self.first_gap:
             self.first_gap = f"row {first_row + pc.index(present.is_null(), True).as_py()} of {path}"
@@ -96,6 +115,8 @@ def convert(cells: pa.Array, form: str) -> pa.Array:
     """The cells in the form that `Tally.decide` chose."""
     if form == "text":
         return cells.cast(pa.large_string())
+    if form in _PLAIN and (numbers := _plain(cells, form)) is not None:
+        return numbers
     present = _present(cells)
     if form == "bool":
         return pc.utf8_lower(present).cast(pa.bool_())
@@ -103,6 +124,24 @@ def convert(cells: pa.Array, form: str) -> pa.Array:
         return pc.ascii_ltrim(present, "+").cast(pa.int64())
     plain = pc.replace_substring(present, "," if form == "point" else ".", "")
     return (pc.replace_substring(plain, ",", ".") if form == "comma" else plain).cast(pa.float64())
+
+
+def _plain(cells: pa.Array, form: str) -> pa.Array | None:
+    """The numbers, if each cell has only what a program would write."""
+    characters, kind = _PLAIN[form]
+    offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
+    if bytes(memoryview(cells.buffers()[2] or b"")[offsets[0] : offsets[-1]]).translate(None, characters):
+        return None
+    try:
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _has_codes(cells: pa.Array) -> bool:
+    lengths = pc.binary_length(cells)
+    padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(lengths, 1))
+    return bool(padded.true_count or pc.greater(lengths, 18).true_count)
 
 
 def _present(cells: pa.Array) -> pa.Array:

@@ -1,15 +1,15 @@
 """CSV and TSV files, as spreadsheets and other programs write them."""
 
-import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.files import Files
@@ -17,8 +17,6 @@ from lockstep.datasets.formats import cells, text
 from lockstep.datasets.formats.header import Header, find_header
 from lockstep.datasets.scanning import find_name
 from lockstep.datasets.source import Source
-
-_START_CHARACTERS = 1 << 20
 
 
 def read(
@@ -38,11 +36,11 @@ def read(
         raise Refused(f"types={types} is not valid: each must be str, int, float or bool.")
     if decimal not in (None, ".", ",") or len(separator or ",") != 1 or (header_line or 1) < 1:
         raise Refused("decimal must be '.' or ',', separator one character, and header_line counts from 1.")
-    reader = _Reader(files, separator, header_line, names, encoding)
+    reader = _Reader(separator, header_line, names, encoding)
 
-    def parse(faults: text.Faults) -> Iterator[tuple[str, pa.Table]]:
+    def parse(texts: Callable[[], text.Texts], faults: text.Faults) -> Iterator[tuple[str, pa.Table]]:
         tallies: dict[str, cells.Tally] = {}
-        for path, header, first_row, table in reader.tables(columns):
+        for path, header, first_row, table in reader.tables(texts(), columns):
             for name in table.column_names:
                 tally = tallies.setdefault(name, cells.Tally())
                 tally.add(table[name].combine_chunks(), path, first_row, header.separator)
@@ -61,90 +59,86 @@ def read(
                     f"Column {name!r} has missing values, first in {tally.first_gap}, which a tensor cannot hold. "
                     f"Give fill={{{name!r}: ...}}, or leave the column out with columns=[...]."
                 )
-        for path, _, _, table in reader.tables(columns):
+        for path, _, _, table in reader.tables(texts(), columns):
             yield path, pa.table({n: cells.convert(table[n].combine_chunks(), form) for n, form in forms.items()})
 
-    return text.parsed(files, parse, (types, separator, decimal, header_line, names, encoding), columns, fill)
+    return text.parsed(files, text.Syntax("CSV", parse, reader.head, encoding, (reader, types, decimal)), columns, fill)
 
 
 @dataclass(frozen=True)
 class _Reader:
-    files: Files
     separator: str | None
     header_line: int | None
     names: Sequence[str] | None
     encoding: str
 
-    def tables(self, wanted: Sequence[str] | None) -> Iterator[tuple[str, Header, int, pa.Table]]:
+    def tables(self, texts: text.Texts, wanted: Sequence[str] | None) -> Iterator[tuple[str, Header, int, pa.Table]]:
         """Cells as text, each table with its file, and the number there of its first row."""
         spelling: dict[str, str] = {}
         first = None
-        for path in (file.path for file in self.files.found):
-            with text.opened(self.files, path, self.encoding, "CSV") as stream:
-                header = self._header(stream, path)
-            if not header:
-                continue
-            at, places = 1, None
-            for table in self._cells(path, header):
-                if places is None:
-                    places = _places(header.names, wanted, path)
-                    first, spelling = first or path, spelling or {text.fold(name): name for name in places}
-                    if spelling.keys() != set(map(text.fold, places)):
-                        raise Refused(
-                            f"{path} has the columns {list(places)}, but {first} has {list(spelling.values())}. "
-                            "Write the files alike, or choose some with columns=[...]."
-                        )
-                _check_unnamed(table, header.names, wanted, path)
-                yield path, header, at, pa.table({spelling[text.fold(name)]: table[i] for name, i in places.items()})
-                at += len(table)
+        for path, opened in texts:
+            with opened as stream:
+                chunks = text.chunks(stream, path)
+                header = self._header(start := next(chunks, ""), path)
+                if not header:
+                    continue
+                at, places = 1, None
+                for table in _cells(chain(start.split("\n", header.lines)[header.lines :], chunks), path, header):
+                    if places is None:
+                        places = _places(header.names, wanted, path)
+                        first, spelling = first or path, spelling or {text.fold(name): name for name in places}
+                        if spelling.keys() != set(map(text.fold, places)):
+                            raise Refused(
+                                f"{path} has the columns {list(places)}, but {first} has {list(spelling.values())}. "
+                                "Write the files alike, or choose some with columns=[...]."
+                            )
+                    _check_unnamed(table, header.names, wanted, path)
+                    yield path, header, at, pa.table({spelling[text.fold(n)]: table[i] for n, i in places.items()})
+                    at += len(table)
 
-    def _header(self, stream: io.TextIOWrapper, path: str) -> Header | None:
-        start = stream.read(_START_CHARACTERS)
+    def head(self, start: str, path: str) -> str | None:
+        """The lines up to the header."""
+        header = self._header(start, path)
+        return header and "".join(f"{line}\n" for line in start.split("\n", header.lines)[: header.lines])
+
+    def _header(self, start: str, path: str) -> Header | None:
         if "\0" in start[:100]:
             raise text.not_in(self.encoding, path, "it holds zero bytes")
-        if len(start) == _START_CHARACTERS:
-            start += stream.readline(text.MOST_LINE_BYTES)
         header = find_header(start, path, self.separator, self.header_line, named=bool(self.names))
         if header and self.names:
-            lines = self.header_line or header.lines
-            return Header(header.separator, list(self.names), lines)
+            return Header(header.separator, list(self.names), self.header_line or header.lines)
         return header
 
-    def _cells(self, path: str, header: Header) -> Iterator[pa.Table]:
-        """The rows that are not empty."""
-        wrong: list[Any] = []
 
-        def on_wrong_width(row: Any) -> str:
-            if row.text.replace(header.separator, "").strip(' \t"\x1a'):
-                wrong.append(row)
-                return "error"
-            return "skip"
+def _cells(chunks: Iterator[str], path: str, header: Header) -> Iterator[pa.Table]:
+    """The rows that are not empty."""
+    wrong: list[Any] = []
 
-        numbers = [str(i) for i in range(len(header.names))]
-        with text.opened(self.files, path, self.encoding, "CSV") as stream:
-            for _ in range(header.lines):
-                stream.readline(text.MOST_LINE_BYTES)
-            for chunk in _whole_rows(text.chunks(stream, path), path, header):
-                data = chunk.encode()
-                try:
-                    table = pyarrow.csv.read_csv(
-                        pa.py_buffer(data),
-                        pyarrow.csv.ReadOptions(column_names=numbers, block_size=len(data) + 1, use_threads=False),
-                        pyarrow.csv.ParseOptions(
-                            delimiter=header.separator, newlines_in_values=True, invalid_row_handler=on_wrong_width
-                        ),
-                        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string())),
-                    )
-                except pa.ArrowInvalid:
-                    if not wrong:
-                        raise
-                    raise Refused(
-                        f"{path} has a row of {wrong[0].actual_columns} cells under a header of {len(numbers)}, with "
-                        f"{header.separator!r} between them: {wrong[0].text[:100]!r}. Correct the row, quote cells "
-                        "that hold the separator, or give separator= or header_line=."
-                    ) from None
-                if len(table := table.filter(reduce(pc.or_, map(_is_filled, table.columns)))):
-                    yield table
+    def on_wrong_width(row: Any) -> str:
+        if row.text.replace(header.separator, "").strip(' \t"\x1a'):
+            wrong.append(row)
+            return "error"
+        return "skip"
+
+    numbers = [str(i) for i in range(len(header.names))]
+    parsing = ParseOptions(delimiter=header.separator, newlines_in_values=True, invalid_row_handler=on_wrong_width)
+    converting = ConvertOptions(column_types=dict.fromkeys(numbers, pa.string()))
+    for data in filter(None, map(str.encode, _whole_rows(chunks, path, header))):
+        reading = ReadOptions(column_names=numbers, block_size=len(data) + 1, use_threads=False)
+        try:
+            table = read_csv(pa.py_buffer(data), reading, parsing, converting)
+        except pa.ArrowInvalid:
+            if not wrong:
+                raise
+            raise Refused(
+                f"{path} has a row of {wrong[0].actual_columns} cells under a header of {len(numbers)}, with "
+                f"{header.separator!r} between them: {wrong[0].text[:100]!r}. Correct the row, quote cells "
+                "that hold the separator, or give separator= or header_line=."
+            ) from None
+        if not pc.all(_is_filled(table[0])).as_py():
+            table = table.filter(reduce(pc.or_, map(_is_filled, table.columns)))
+        if len(table):
+            yield table
 
 
 def _whole_rows(chunks: Iterator[str], path: str, header: Header) -> Iterator[str]:

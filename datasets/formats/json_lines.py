@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -21,18 +21,18 @@ def read(
     """One pass over all lines decides the types, and a second converts them."""
     wanted = columns and set(map(text.fold, columns))
 
-    def chunks() -> Iterator[tuple[str, int, str]]:
-        for file in files.found:
+    def chunks(texts: text.Texts) -> Iterator[tuple[str, int, str]]:
+        for path, opened in texts:
             line = 1
-            with text.opened(files, file.path, encoding, "JSON Lines") as stream:
-                for chunk in text.chunks(stream, file.path):
+            with opened as stream:
+                for chunk in text.chunks(stream, path):
                     if not chunk.isspace():
-                        yield file.path, line, _without_nan(chunk)
+                        yield path, line, _without_nan(chunk)
                     line += chunk.count("\n")
 
-    def parse(faults: text.Faults) -> Iterator[tuple[str, pa.Table]]:
+    def parse(texts: Callable[[], text.Texts], faults: text.Faults) -> Iterator[tuple[str, pa.Table]]:
         types: dict[str, pa.DataType] = {}
-        for path, line, chunk in chunks():
+        for path, line, chunk in chunks(texts()):
             for name, kind in _types(chunk, path, line, faults).items():
                 if not wanted or text.fold(name) in wanted:
                     try:
@@ -43,14 +43,14 @@ def read(
         if not schema and faults:
             raise Refused(next(iter(faults.values())))
         options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
-        for path, _, chunk in chunks():
+        for path, _, chunk in chunks(texts()):
             try:
                 table = _one_spelling(_table(chunk, options))
             except pa.ArrowException as error:
                 raise _unreadable(path, error) from None
             yield path, pa.table(table | {name: pa.nulls(len(next(iter(table.values()), ()))) for name in faults})
 
-    return text.parsed(files, parse, encoding, columns, fill)
+    return text.parsed(files, text.Syntax("JSON Lines", parse, lambda *_: "", encoding, None), columns, fill)
 
 
 def _table(chunk: str, options: pyarrow.json.ParseOptions | None = None) -> pa.Table:
