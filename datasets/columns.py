@@ -86,7 +86,7 @@ def join(blocks: Sequence[Block]) -> Block:
         return blocks[0]
     blocks, _ = make_alike(blocks)
     return {
-        name: (np.concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)([b[name] for b in blocks])
+        name: (_concatenate if isinstance(first, np.ndarray) else pa.concat_arrays)([b[name] for b in blocks])
         for name, first in blocks[0].items()
     }
 
@@ -157,6 +157,12 @@ class Checksum:
 
     def __str__(self) -> str:
         return f"{zlib.crc32(ascii(sorted(self._sums.items())).encode()):08x}"
+
+
+def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:
+    # From Arrow's allocator, since malloc's heaps grow with each window that other threads pass through them.
+    room = pa.allocate_buffer(sum(array.nbytes for array in arrays))
+    return np.concatenate(arrays, out=np.ndarray((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype, room))
 
 
 def _text(value: object) -> str:

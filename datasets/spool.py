@@ -46,16 +46,13 @@ class Spool(Source):
     def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
         kinds = {name: self._kinds[name] for name in self.names}
         for number, own in by_part(self._starts, rows):
-            count, _, each = self._manifest["parts"][number]
-            path = self._path(number)
             try:
-                with pa.memory_map(path) if self.local else self._entry.filesystem.open_input_file(path) as stream:
-                    file = pa.ipc.open_file(stream)
-                    for batch, wanted in by_part(np.arange(0, count + each, each), own):
-                        block = arrow.from_stored(file.get_batch(batch).select(self.names))
-                        yield columns.conform(columns.pick(block, wanted), kinds)
+                for batch, wanted in self._batches(number, own):
+                    yield columns.conform(columns.pick(arrow.from_stored(batch.select(self.names)), wanted), kinds)
             except (pa.ArrowException, OSError) as error:
-                raise Refused(f"{path} of the cache cannot be read: {error}. Delete its folder.") from None
+                raise Refused(
+                    f"{self._path(number)} of the cache cannot be read: {error}. Delete its folder."
+                ) from None
 
     def fingerprint(self) -> str:
         return checksum([(name, str(self._kinds.get(name)), self._manifest["sums"].get(name)) for name in self.names])
@@ -69,6 +66,20 @@ class Spool(Source):
         found = self._entry.filesystem.get_file_info(fs.FileSelector(self._entry.path))
         sizes = {info.path: info.size for info in found}
         return all(sizes.get(self._path(i)) == size for i, (_, size, _) in enumerate(self._manifest["parts"]))
+
+    def _batches(self, number: int, rows: np.ndarray) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        """Those of a file that hold the rows, each with their numbers in it."""
+        if self.local:
+            # The file has one batch. Reading it as the stream that follows the magic bytes needs no other thread.
+            with pa.memory_map(self._path(number)) as mapped:
+                mapped.seek(8)
+                yield pa.ipc.open_stream(mapped).read_next_batch(), rows
+        else:
+            count, _, each = self._manifest["parts"][number]
+            with self._entry.filesystem.open_input_file(self._path(number)) as stream:
+                file = pa.ipc.open_file(stream)
+                for batch, wanted in by_part(np.arange(0, count + each, each), rows):
+                    yield file.get_batch(batch), wanted
 
     def _path(self, number: int) -> str:
         return f"{self._entry.path}/{self._manifest['prefix']}{number:06d}.arrow"
