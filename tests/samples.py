@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import soundfile
 import torch
 from PIL import Image
 from toys import Everything, Toy, rows
@@ -85,6 +84,8 @@ def image_bytes(image, format="PNG", **options):
 
 
 def sound_bytes(samples, rate=8000, format="WAV"):
+    import soundfile
+
     soundfile.write(stream := io.BytesIO(), np.asarray(samples), rate, format=format)
     return stream.getvalue()
 

@@ -1,11 +1,13 @@
 """What only a GPU can show."""
 
 import math
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, stopping_at, values
+from samples import Drawn, toy, toy_files
+from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, rows, stopping_at, values
 
 import lockstep as ls
 
@@ -90,6 +92,42 @@ def test_two_ray_workers_share_a_card_on_gloo():
     run = ls.fit(Checked(), workers=2, gpu_share=0.5, max_failures=0)
     assert (run.metrics["cuda"], run.metrics["nccl"]) == (1, 0)
     assert_close(run.latest.weights(), fit_here(Checked()).latest.weights(), 1e-6)
+
+
+def test_streamed_and_augmented_rows_give_the_weights_of_the_cpu():
+    class Plain(Drawn):
+        dropout = 0.0
+
+    streamed = toy(toy_files(24), micro_batch=6)
+    assert_same_run(ls.fit(Plain()), fit_here(Plain()), 1e-6)
+    assert_same_run(ls.fit(streamed, workers=2, gpu_share=0.5, max_failures=0), fit_here(streamed), 1e-6)
+
+
+@pytest.mark.parametrize("seconds", [None, 0, 0.005], ids=["stored", "augmented", "in forks"])
+def test_every_kind_of_column_reaches_the_card_with_no_wait(seconds, monkeypatch):
+    from lockstep.datasets.feed import Feed
+
+    class Looks(Toy):
+        def step(self, model, batch):
+            assert all(t.is_cuda for t in (batch["t"], batch["t_lengths"], batch["target"][0]["boxes"]))
+            return {"loss": model(batch["x"]) ** 2}
+
+    def strict(self, *arguments, steps=Feed.steps):
+        shares = steps(self, *arguments)
+        while True:
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                share = next(shares)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            yield share
+
+    extra = {"t": [[1] * (i % 4) for i in range(50)], "target": [{"boxes": torch.ones(i % 3, 4)} for i in range(50)]}
+    data = ls.data(rows(50, 0) | extra)
+    data = data if seconds is None else data.augment(lambda row: time.sleep(seconds) or row)
+    expected = ls.fit(toy(data, Looks))
+    monkeypatch.setattr(Feed, "steps", strict)
+    assert_same_run(ls.fit(toy(data, Looks)), expected)
 
 
 def test_more_workers_than_cards_is_refused():
