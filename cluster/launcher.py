@@ -41,7 +41,7 @@ class Launcher:
         if local and local.workers == 1:
             say(f"Training on {local}, in this process.")
             device = torch.device("cuda", torch.cuda.current_device()) if local.gpus else torch.device("cpu")
-            supply = Here(splits, beside_training=not local.gpus)
+            supply = Here(splits, device)
             return Loop(trainer, self._options, splits, supply, Group(device), recorder).run(recorder.resume())
 
         with _ray_log(recorder.folder) as log:

@@ -67,7 +67,11 @@ class Arrays(Source):
 
 def _column(name: str, values: Any, what: str, fill: Any) -> Column:
     if not isinstance(values, pa.Array | pa.ChunkedArray):
-        return column_of(values, what)
+        if fill is not None and isinstance(values, list | tuple):
+            values = [fill if value is None else value for value in values]
+        column = column_of(values, what)
+        has_nan = fill is not None and isinstance(column, np.ndarray) and column.dtype.kind == "f"
+        return np.where(np.isnan(column), column.dtype.type(fill), column) if has_nan else column
     chunks = [chunk for chunk in getattr(values, "chunks", [values]) if len(chunk)]
     blocks = [{name: arrow.convert(chunk, pa.field(name, values.type), what, fill)} for chunk in chunks]
     return columns.join(blocks)[name] if blocks else np.empty(0)

@@ -29,7 +29,12 @@ def convert(array: pa.Array, field: pa.Field, what: str, fill: Any = None) -> Co
         # Such a column could make a reader unpickle what the file holds.
         if pa.types.is_struct(inner) and any(child.name.startswith("lockstep.") for child in inner):
             raise Refused(f"{what} has an entry whose name begins with 'lockstep.', which is reserved. Rename it.")
-        array = array if depth or array.type == inner else array.cast(inner)
+        if isinstance(array, pa.DictionaryArray):
+            array = array.dictionary_decode()
+        if not depth and isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        kind = _without_views(array.type) if depth or inner.num_fields else inner
+        array = array if array.type == kind else array.cast(kind)
         return array if fill is None else _filled(array, fill, what)
 
     lengths = []
@@ -38,12 +43,13 @@ def convert(array: pa.Array, field: pa.Field, what: str, fill: Any = None) -> Co
             array = array.storage
         if isinstance(array, pa.DictionaryArray):
             array = array.dictionary_decode()
-        if fill is not None and level == depth:
+        if isinstance(fill, list) == (level < depth) and fill is not None:
             array = _filled(array, fill, what)
         if array.null_count:
             raise Refused(
                 f"{what} has missing values, which a tensor cannot hold. "
-                f"Give fill={{{field.name!r}: ...}}, or leave the column out with columns=[...]."
+                f"Give fill={{{field.name!r}: {'[]' if level < depth else '...'}}}, "
+                "or leave the column out with columns=[...]."
             )
         if level < depth:
             lengths.append(_list_lengths(array))
@@ -84,7 +90,7 @@ def is_number(kind: pa.DataType) -> bool:
 
 def may_vary(field: pa.Field) -> bool:
     """Whether only a look at every row can tell if a column's tensors have one shape."""
-    kind = field.type
+    kind = getattr(field.type, "storage_type", field.type)
     while pa.types.is_fixed_size_list(kind):
         kind = kind.value_type
     return is_list(kind) and is_number(nesting(kind)[1]) and not _ray_tensor_shape(field)
@@ -128,11 +134,23 @@ def from_stored(batch: pa.RecordBatch) -> Block:
     return block
 
 
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Arrow cannot gather the string views that Polars writes."""
+    if "_view" not in str(kind):
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct([child.with_type(_without_views(child.type)) for child in kind])
+    return pa.large_list(_without_views(kind.value_type)) if is_list(kind) else nesting(kind)[1]
+
+
 def _filled(array: pa.Array, fill: Any, what: str) -> pa.Array:
     try:
         value = pa.scalar(fill)
         if pa.types.is_null(array.type) or (isinstance(fill, float) and not pa.types.is_floating(array.type)):
             array = array.cast(nesting(value.type)[1])
+        if pa.types.is_floating(array.type):
+            values = as_numpy(filled := array.fill_null(value.cast(array.type)))
+            return pa.array(np.where(np.isnan(values), values.dtype.type(fill), values), filled.type)
         return array.fill_null(value.cast(array.type))
     except (pa.ArrowException, TypeError) as error:
         raise Refused(f"{what} holds {array.type}, and cannot be filled with {fill!r}: {error}") from None

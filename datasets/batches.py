@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lockstep.datasets import ragged, rows
+from lockstep.datasets import parcels, ragged, rows
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.resident import Gathered
 
@@ -52,6 +52,8 @@ def collate(items: Sequence[Any], pads: Pads) -> Any:
             column = rows.numbers_of(values)
         except (TypeError, ValueError) as error:
             raise Refused(f"Column {name!r} cannot be put in a batch ({error}).") from None
+        if isinstance(column, np.ndarray) and not column.size and isinstance(first, list):
+            column = column.astype(np.int64)  # Empty lists have no dtype, and are most often of tokens.
         if column is None:
             batch[name] = values
         elif isinstance(column, np.ndarray) and (name not in pads or column.ndim == 1):
@@ -65,7 +67,9 @@ def to_device(value: Any, device: torch.device) -> Any:
     """Any structure, with its tensors moved."""
     if isinstance(value, torch.Tensor):
         if device.type == "cuda":
-            return (value.pin_memory() if value.is_cpu and not value.is_sparse else value).to(device, non_blocking=True)
+            return (_pinned(value) if value.is_cpu and value.layout == torch.strided else value).to(
+                device, non_blocking=True
+            )
         # BLAS rounds by the layout of its inputs, which must not depend on the process that made them.
         if value.layout == torch.strided and (value.data_ptr() % 64 or not value.is_contiguous()):
             return value.clone(memory_format=torch.contiguous_format)
@@ -116,6 +120,24 @@ def describe_padding(name: str) -> str:
     return f"rows of different lengths in {name!r}"
 
 
+def pad_value(name: str, dtype: np.dtype, given: float | None) -> float:
+    if given is None:
+        return IGNORED_LABEL if name == "labels" and dtype.kind == "i" else 0
+    if dtype.kind not in "fc" and np.array(given).astype(dtype) != given:
+        raise Refused(f"Column {name!r} holds {dtype}, and cannot be padded with {given}.")
+    return given
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and tensor.is_pinned():
+        return tensor
+    # Tensor.pin_memory would wake every thread of torch's pool for the copy, on cores that are making batches.
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    if tensor.numel():
+        parcels.raw(pinned)[:] = parcels.raw(tensor)
+    return pinned
+
+
 def _stack(name: str, arrays: list[np.ndarray], pads: Pads, taken: Iterable[str]) -> dict[str, torch.Tensor]:
     longest = max(arrays, key=len)
     for array in arrays:
@@ -130,11 +152,7 @@ def _stack(name: str, arrays: list[np.ndarray], pads: Pads, taken: Iterable[str]
     tensor = torch.empty((len(arrays), *longest.shape), dtype=torch.from_numpy(np.empty(0, longest.dtype)).dtype)
     out = tensor.numpy()
     if name in pads:
-        value = pads[name]
-        value = IGNORED_LABEL * (name == "labels" and out.dtype.kind == "i") if value is None else value
-        if out.dtype.kind not in "fc" and np.array(value).astype(out.dtype) != value:
-            raise Refused(f"Column {name!r} holds {out.dtype}, and cannot be padded with {value}.")
-        out[...] = value
+        out[...] = pad_value(name, out.dtype, pads[name])
     for place, array in zip(out, arrays, strict=True):
         if len(array):
             place[: len(array)] = array

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from lockstep.datasets import ragged
+from lockstep.datasets import parcels, ragged
 from lockstep.datasets.errors import Refused
 
 Column: TypeAlias = np.ndarray | pa.Array
@@ -39,6 +39,9 @@ class Kind(NamedTuple):
 
 
 Kinds = dict[str, Kind]
+
+PICKLED = pa.struct([("lockstep.pickle", pa.large_binary())])
+_OBJECTS = Kind("Python objects", None)
 
 
 def count_rows(block: Mapping[str, Column]) -> int:
@@ -129,6 +132,11 @@ def take(column: Column, rows: np.ndarray) -> Column:
     return column.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer]))
 
 
+def pickled(values: Iterable[object]) -> pa.Array:
+    """A column of any Python objects."""
+    return pa.StructArray.from_arrays([pa.array(map(parcels.dumps, values), pa.large_binary())], fields=PICKLED)
+
+
 def pick(block: Block, rows: np.ndarray) -> Block:
     """The given rows, which ascend. All of them are the block itself."""
     return block if len(rows) == count_rows(block) else {name: take(column, rows) for name, column in block.items()}
@@ -183,7 +191,7 @@ def _kind(column: Column) -> Kind:
         shape = column.shape[1:]
         return Kind(column.dtype.name, shape if shape[:1] != (0,) else (0, *(size or _ANY for size in shape[1:])))
     if not ragged.is_ragged(column):
-        return Kind(str(column.type), None)
+        return _OBJECTS if column.type == PICKLED else Kind(str(column.type), None)
     values, shapes = ragged.parts(column)
     inner = shapes[shapes[:, 0] > 0, 1:]
     sizes = [set(np.unique(axis).tolist()) or {_ANY} for axis in (shapes[:, 0], *inner.T)]
@@ -195,6 +203,8 @@ def _merge(name: str, ours: Kind, theirs: Kind) -> Kind:
         return ours
     if ours.type == "null" and theirs.shape is None:
         return theirs
+    if _OBJECTS in (ours, theirs) and (ours.shape or theirs.shape):  # Such as an empty list, among lists of words.
+        return _OBJECTS
     if ours.shape and theirs.shape:
         axes = max(len(ours.shape), len(theirs.shape))
         one, other = (shape + (_ANY,) * (axes - 1) * (shape == (0,)) for shape in (ours.shape, theirs.shape))
@@ -208,6 +218,11 @@ def _merge(name: str, ours: Kind, theirs: Kind) -> Kind:
 
 
 def _conform(column: Column, kind: Kind) -> Column:
+    if kind == _OBJECTS and _kind(column) != kind:
+        is_numbers = _kind(column).shape is not None
+        return pickled(
+            [row.tolist() for row in ragged.split(*ragged.parts(column))] if is_numbers else [None] * len(column)
+        )
     if kind.shape is None:
         is_blank = pa.types.is_null(column.type) and kind.type != "null"  # type: ignore[union-attr]
         return pa.nulls(len(column), pa.type_for_alias(kind.type)) if is_blank else column

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +24,8 @@ class Sampling:
     balance: str | None = None
     rows: int | None = None
     by_length: str | None = None
+    has_shares: bool = False
+    """Whether the weights give the parts of a mix their shares."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +62,7 @@ class Data:
         """Only these columns. Where the format allows, the others are never read."""
         if self.live.evaluation:
             raise self._needs_cache("select")
+        self._check_before_augment("select")
         names = self._names(columns, "select")
         return self._with_source(self.source.select(names))
 
@@ -88,7 +92,9 @@ class Data:
         """The rows for which a deterministic function is true. Its verdicts are cached."""
         _check_function(predicate, "filter")
         self._check_stored("filter")
-        self._check_unfitted("filter")
+        self._check_unfinished("filter")
+        if self.sampling.has_shares:
+            raise Refused(".filter would upset the shares of this mix. Filter each part before mixing.")
         verdicts = mapping.mapped(self.source, mapping.OfRows(mapping.Keeps(predicate), self.live.any_case))
         kept = np.flatnonzero(scanning.column(verdicts, mapping.KEEP)) if len(self) else np.empty(0, np.int64)
         return replace(self._subset(kept), mapped=True)
@@ -96,6 +102,7 @@ class Data:
     def augment(self, function: Callable[[Any], Any]) -> "Data":
         """Replace each training row, each epoch, with random numbers fixed by the seed, the epoch and the row."""
         _check_function(function, "augment")
+        self._check_before_collate("augment")
         return replace(self, live=replace(self.live, training=(*self.live.training, function)))
 
     def cache(self, where: Literal["disk", "memory"] = "disk") -> "Data":
@@ -123,6 +130,8 @@ class Data:
         pads = {**dict.fromkeys(columns), **values}
         if not self.live.training:
             pads = dict(zip(self._names(list(pads), "pad"), pads.values(), strict=True))
+        if self.padding:
+            raise Refused("Packed rows are padded already. To give the value, call .pad before .pack.")
         collate = None if self.live.collate is default_collate else self.live.collate
         return replace(self, live=replace(self.live, collate=collate, pads={**self.live.pads, **pads}))
 
@@ -134,14 +143,24 @@ class Data:
         if self.sampling.weights is not None or self.sampling.balance or self.sampling.by_length:
             raise Refused(".pack makes new rows, so call it before rows are weighted, mixed or grouped.")
         names = self._names(columns, "pack")
-        source = packing.packed(self.source, names, length, separator, drop_last)
-        return replace(self._with_source(source), padding=None if drop_last else f"a short last row in {names[0]!r}")
+        if self.padding:
+            raise Refused("These rows are packed already, and their padding would be taken for tokens.")
+        source = packing.packed(self.source, names, length, separator, drop_last, self.live.pads)
+        unpadded = replace(self, live=replace(self.live, pads={}))
+        return replace(
+            unpadded._with_source(source), padding=None if drop_last else f"a short last row in {names[0]!r}"
+        )
 
-    def split(self, *, seed: int = 0, stratify: Any = None, group: Any = None, **shares: float) -> dict[str, "Data"]:
+    def split(
+        self, val: float | None = None, *, seed: int = 0, stratify: Any = None, group: Any = None, **shares: float
+    ) -> dict[str, "Data"]:
         """Random parts by name, like `split(val=0.1)`, and the rest as "train".
 
         `stratify` and `group` are each a column's name, or an array with a value for each row.
         """
+        shares = shares if val is None else {"val": val, **shares}
+        if not all(isinstance(share, Real) for share in shares.values()):
+            raise Refused(f"The shares {shares} are not numbers. Give parts of 1 by name, like split(val=0.1).")
         rest = 1 - sum(shares.values())
         if "train" not in shares:
             shares = {"train": rest, **shares}
@@ -161,12 +180,14 @@ class Data:
         """Give these columns mean 0 and deviation 1 in float32, by the training rows, in every split."""
         if self.live.evaluation:
             raise self._needs_cache("standardize")
+        self._check_before_augment("standardize")
         return replace(self, scaled=(*self.scaled, *self._names(columns, "standardize")))
 
     def encode(self, *columns: str, unknown: str | None = None) -> "Data":
         """Replace categories by indices, by the training rows, in every split. `unknown` names one more for others."""
         if self.live.evaluation:
             raise self._needs_cache("encode")
+        self._check_before_augment("encode")
         return replace(self, coded={**self.coded, **dict.fromkeys(self._names(columns, "encode"), unknown)})
 
     def sample(self, weights: Any = None, *, rows: int | None = None) -> "Data":
@@ -182,6 +203,10 @@ class Data:
     def balance(self, column: str, *, rows: int | None = None) -> "Data":
         """Draw training rows so that each value of a column comes as often."""
         self._check_stored("balance")
+        if self.sampling.balance:
+            raise Refused(
+                f"The data is balanced by {self.sampling.balance!r} already. Make one column of both with .map."
+            )
         [name] = self._names([column], "balance")
         weighted = self.sample(rows=rows)
         return replace(weighted, sampling=replace(weighted.sampling, balance=name))
@@ -202,7 +227,8 @@ class Data:
         return weights / np.where(totals > 0, totals, 1)[classes]
 
     def _with_source(self, source: Source) -> "Data":
-        for name in (self.sampling.balance, self.sampling.by_length, *self.scaled, *self.coded):
+        pads = () if self.live.training else self.live.pads
+        for name in (self.sampling.balance, self.sampling.by_length, *self.scaled, *self.coded, *pads):
             if name and name not in source.names:
                 raise Refused(f"Column {name!r} is dropped here, but an earlier call needs it.")
         return replace(self, source=source)
@@ -243,14 +269,19 @@ class Data:
         if self.live.evaluation or self.source.pipeline:
             raise self._needs_cache(method)
 
-    def _check_unfitted(self, method: str) -> None:
+    def _check_unfinished(self, method: str) -> None:
         if self.scaled or self.coded:
             raise Refused(f".standardize and .encode are fitted last, so .{method} would not see them. Call it before.")
+        self._check_before_augment(method)
+        self._check_before_collate(method)
 
-    def _check_unfinished(self, method: str) -> None:
-        self._check_unfitted(method)
+    def _check_before_augment(self, method: str) -> None:
         if self.live.training != self.live.evaluation:
-            raise Refused(f".{method} runs once, and .augment each epoch after it. Call .{method} first.")
+            raise Refused(f".{method} works on stored rows, and .augment each epoch after it. Call .{method} first.")
+
+    def _check_before_collate(self, method: str) -> None:
+        if self.live.collate not in (None, default_collate):
+            raise Refused(f".{method} works on rows, and .collate makes batches of them. Call .{method} first.")
 
     def _needs_cache(self, method: str) -> Refused:
         return Refused(f".{method} needs stored rows, and these are made afresh each epoch. Call .cache() first.")

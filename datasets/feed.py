@@ -14,7 +14,7 @@ from lockstep.datasets import batches, live, scanning, spreading
 from lockstep.datasets.columns import Block
 from lockstep.datasets.forks import Forks
 from lockstep.datasets.order import Cut, Order, share
-from lockstep.datasets.resident import Resident
+from lockstep.datasets.resident import Resident, as_block
 from lockstep.datasets.rows import AnyCase
 from lockstep.datasets.splits import Split
 from lockstep.datasets.threads import in_threads
@@ -61,9 +61,9 @@ class Supply(Protocol):
 class Here(Supply):
     """The `Supply` of a run in the caller's process."""
 
-    def __init__(self, splits: Mapping[str, Split], *, beside_training: bool = False) -> None:
+    def __init__(self, splits: Mapping[str, Split], device: torch.device | None = None) -> None:
         self.resident = {name: scanning.read_whole(s.source) for name, s in splits.items() if not s.is_streamed}
-        self.processes = Forks(beside_training=beside_training)
+        self.processes = Forks(device)
 
     def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
         return scanning.read_rows(split.source, rows, epoch)
@@ -127,9 +127,11 @@ class Feed:
             self._padding = batches.own_padding(resident.blocks)
         count = min(_GATHER_MICRO_BATCHES, _GATHER_BYTES // (split.source.row_bytes * seat.micro_batch))
         self._per_gather = self._most_per_task = max(1, count)
-        self._spreader, self._per_task = None, 1
+        self._spreader, self._per_task, self._work_gathers = None, 1, False
         if split.live.functions(split.name) or split.live.collate:
-            self._spreader = spreading.Spreader(live.Work(split.live, self._pads, split.name, seed), supply.processes)
+            self._work_gathers = bool(resident) and supply.processes.local  # Forks have the rows already.
+            work = live.Work(split.live, self._pads, split.name, seed, resident if self._work_gathers else None)
+            self._spreader = spreading.Spreader(work, supply.processes)
             self._per_gather = 1  # They are put together by how long the functions take, and how much they give.
 
     def steps(self, order: Order, first: int, end: int) -> Generator[Share, None, None]:
@@ -191,7 +193,7 @@ class Feed:
             for gather in self._together(window.gathers) if self._spreader else window.gathers:
                 rows, data = gather.draws % self._split.source.rows, self._resident or window.data
                 rows = rows if window.rows is None else np.searchsorted(window.rows, rows)
-                columns = data.take(rows, pin) if data and len(rows) else None
+                columns = data.take(rows, pin) if data and len(rows) and not self._work_gathers else None
                 yield gather, window.epoch, columns, self._padding or window.padding
             window.data = data = None  # Freed before the one after the next is read.
 
@@ -223,8 +225,7 @@ class Feed:
         def tasks() -> Iterator[live.Task]:
             for gather, epoch, columns, _ in self._gathered(windows):
                 sent.append(gather)
-                block = {name: c.numpy() if isinstance(c, torch.Tensor) else c for name, c in (columns or {}).items()}
-                yield live.Task(block, gather.draws, epoch, _sizes(gather))
+                yield live.Task(columns and as_block(columns), gather.draws, epoch, _sizes(gather))
 
         for made, load in self._spreader.map(tasks()):
             self._per_task = max(1, min(int(len(sent[0].steps) / load), 2 * self._per_task, self._most_per_task))

@@ -166,7 +166,7 @@ def _on_disk(path: str) -> File:
     try:
         status = os.stat(path)
     except OSError:  # A broken link is an error only if it is read.
-        return File(path, 1, 0)
+        return File(path, 0, 0)
     return File(path, status.st_size, status.st_ctime_ns)
 
 

@@ -13,6 +13,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -35,15 +36,17 @@ class Forks:
     seconds_to_start = 0.03
     local = True
 
-    def __init__(self, *, beside_training: bool = False) -> None:
+    def __init__(self, beside: torch.device | None = None) -> None:
+        """`beside` is the device that trains meanwhile."""
         # Training on the CPU uses every core, and its threads wait for each other when one is interrupted.
-        self.least_share = 0.5 if beside_training else 0.1
+        self.least_share = 0.5 if beside and beside.type == "cpu" else 0.1
+        self._pin = bool(beside and beside.type == "cuda")
 
     def start(self, function: Callable[[Any], Any]) -> "_Crew | None":
         # Elsewhere than on Linux, system libraries do not survive a fork.
         if sys.platform != "linux" or cores() == 1 or multiprocessing.current_process().daemon:
             return None
-        return _Crew(function, min(cores(), _MOST_FORKS))
+        return _Crew(function, min(cores(), _MOST_FORKS), self._pin)
 
 
 def fork(work: Callable[[], None]) -> BaseProcess:
@@ -73,8 +76,9 @@ def died(process: BaseProcess) -> RunFailed:
 
 
 class _Crew:
-    def __init__(self, function: Callable[[Any], Any], size: int) -> None:
-        self.size = size
+    def __init__(self, function: Callable[[Any], Any], size: int, pin: bool) -> None:
+        self.size, self._allocate = size, _pinned if pin else _aligned
+        self._receiver = ThreadPoolExecutor(1, thread_name_prefix="lockstep-receiver")
         self._slots = [os.memfd_create("lockstep-task") for _ in range(size * TASKS_AHEAD)]
         self._submitted = 0
         self._children: list[tuple[BaseProcess, Connection]] = []
@@ -95,11 +99,16 @@ class _Crew:
                 raise died(process) from None
 
         talk(connection.send, (slot, _write(slot, task)))
-        return lambda: NotImplemented if (size := talk(connection.recv)) is None else _read(slot, size)
+
+        def receive() -> Any:
+            return NotImplemented if (size := talk(connection.recv)) is None else _read(slot, size, self._allocate)
+
+        return self._receiver.submit(receive).result
 
     def close(self) -> None:
         for process, _ in self._children:
             process.kill()
+        self._receiver.shutdown(cancel_futures=True)
         for process, connection in self._children:
             process.join()
             connection.close()
@@ -118,7 +127,7 @@ def _serve(function: Callable[[Any], Any], connection: Connection) -> None:
     while True:
         slot, size = connection.recv()
         try:
-            size = _write(slot, function(_read(slot, size)))
+            size = _write(slot, function(_read(slot, size, _aligned)))
         except Exception:
             size = None
         sys.stdout.flush()
@@ -136,11 +145,11 @@ def _write(slot: int, value: Any) -> int:
     return len(contents)
 
 
-def _read(slot: int, size: int) -> Any:
+def _read(slot: int, size: int, allocate: Callable[[int], np.ndarray]) -> Any:
     with open(slot, "rb", closefd=False) as file:
         file.seek(0)
         pickled, sizes = pickle.loads(file.read(size))
-        buffers = list(map(_aligned, sizes))
+        buffers = list(map(allocate, sizes))
         for buffer in buffers:
             file.readinto(buffer.data)
     return parcels.loads(pickled, buffers)
@@ -150,3 +159,7 @@ def _aligned(size: int) -> np.ndarray:
     """Aligned as torch's memory is, but in the huge pages that NumPy asks for."""
     room = np.empty(size + 64, np.uint8)
     return room[-room.ctypes.data % 64 :][:size]
+
+
+def _pinned(size: int) -> np.ndarray:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()

@@ -3,22 +3,27 @@
 import dis
 import hashlib
 import pickle
+import re
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import resolve_name
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
+
+from lockstep.datasets import parcels
 
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FAST")
+_WRAPPERS = (staticmethod, classmethod, type(cache(len)))
+# These may find a variable by a name in a string.
+_BY_NAME = {"eval", "exec", "globals", "query"}
 _BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__annotations__", "__firstlineno__", "__slotnames__"}
 
 
@@ -54,8 +59,7 @@ class _Digester(pickle.Pickler):
         if isinstance(value, set | frozenset):
             return "set", sorted(_Digester(dict(self._described)).of(item) for item in value)
         if isinstance(value, torch.Tensor):
-            raw = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-            return str(value.dtype), tuple(value.shape), np.asarray(raw)
+            return str(value.dtype), tuple(value.shape), parcels.raw(value)
         if isinstance(value, types.CodeType):
             flags = (value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable)
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars, flags
@@ -66,8 +70,7 @@ class _Digester(pickle.Pickler):
         if isinstance(value, cached_property):
             return (value.func,)
         if not isinstance(value, types.FunctionType | types.MethodType | type | types.ModuleType):
-            wrapped = getattr(value, "__wrapped__", None) if callable(value) or hasattr(value, "__func__") else None
-            return (wrapped, getattr(value, "__dict__", None)) if isinstance(wrapped, types.FunctionType) else None
+            return (type(value).__name__, value.__wrapped__) if type(value) in _WRAPPERS else None
 
         key = id(value) if not isinstance(value, types.MethodType) else hash((id(value.__self__), id(value.__func__)))
         if key in self._described:
@@ -90,7 +93,7 @@ def _describe(value: Any) -> tuple[Any, ...]:
         if library:
             return library, value.__qualname__
         own = {n: v for n, v in vars(value).items() if n not in _BOOKKEEPING and not n.startswith(_MACHINERY)}
-        return value.__qualname__, value.__bases__, {n: v for n, v in own.items() if not _is_slot(v)}
+        return value.__qualname__, type(value), value.__bases__, {n: v for n, v in own.items() if not _is_slot(v)}
 
     code, uses = value.__code__, _attributes(value.__code__)
     captured = {}
@@ -101,6 +104,9 @@ def _describe(value: Any) -> tuple[Any, ...]:
         return library, value.__qualname__, captured
     reached = {name: value.__globals__[name] for name in uses if name in value.__globals__ and name not in captured}
     reached = {name: v for name, v in reached.items() if name in set(_names(code))} | captured
+    if _BY_NAME & set(_names(code)):
+        words = re.findall(r"\w+", " ".join(c for inner in _codes(code) for c in inner.co_consts if isinstance(c, str)))
+        reached |= {word: value.__globals__[word] for word in words if word in value.__globals__}
     used = {name: _used(v, uses.get(name)) for name, v in reached.items()}
     return code, value.__defaults__, value.__kwdefaults__, vars(value), used, list(_imports(code, value.__globals__))
 
@@ -126,8 +132,11 @@ def _library(name: str | None) -> tuple[str, str] | None:
 
 def _used(value: Any, attributes: set[str | None] | None) -> Any:
     """Only what is asked of it, so that a function that reads `self.size` does not depend on `self.lr`."""
-    if not attributes or None in attributes or (isinstance(value, types.ModuleType) and _library(value.__name__)):
+    if not attributes or None in attributes:
         return value
+    if isinstance(value, types.ModuleType) and _library(value.__name__):  # Its settings, such as sys.argv.
+        found = {name: vars(value).get(name) for name in sorted(map(str, attributes))}
+        return value, {name: v for name, v in found.items() if type(v) in (bool, int, float, str, list)}
     return {name: getattr(value, name, "no such attribute") for name in sorted(map(str, attributes))}
 
 
@@ -164,5 +173,5 @@ def _imports(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
             if step.opname == "IMPORT_NAME":
                 name = resolve_name("." * level.argval + step.argval, namespace.get("__package__"))
                 with suppress(ImportError):
-                    __import__(name, fromlist=wanted.argval or ())
+                    yield __import__(name, fromlist=wanted.argval or ())
                     yield import_module(name)

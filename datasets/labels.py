@@ -25,7 +25,7 @@ def choose_classes(found: set[str], given: Sequence[str] | None, where: str) -> 
     if given is None:
         chosen = next((earlier for earlier in seen or () if found <= set(earlier)), sorted(found))
     else:
-        chosen = list(given)
+        chosen = list(map(str, given))
         if len(set(chosen)) < len(chosen):
             raise Refused(f"classes={chosen} names a class twice.")
         for name in sorted(found - set(chosen)):

@@ -10,14 +10,15 @@ import numpy as np
 
 from lockstep.datasets import batches
 from lockstep.datasets.columns import Block
-from lockstep.datasets.errors import Refused
+from lockstep.datasets.errors import Refused, suggest
 from lockstep.datasets.generators import SeededRows
-from lockstep.datasets.rows import rows_of
+from lockstep.datasets.resident import Resident, as_block
+from lockstep.datasets.rows import PART, copied, restore_shape, rows_of
 from lockstep.datasets.seeds import derive
 
 RowFunction = Callable[[Any], Any]
 
-INDEX, PART = "lockstep.index", "lockstep.part"
+INDEX = "lockstep.index"
 
 _TASK_SECONDS, _TASK_BYTES = 0.02, 4 << 20
 
@@ -40,7 +41,8 @@ class Live:
 class Task(NamedTuple):
     """The rows of some micro-batches."""
 
-    block: Block
+    block: Block | None
+    """None if the `Work` has all rows."""
     draws: np.ndarray
     epoch: int
     sizes: list[int]
@@ -58,12 +60,14 @@ class Made(NamedTuple):
 class Work:
     """Makes the batches of a task, in whichever process."""
 
-    def __init__(self, live: Live, pads: batches.Pads, split: str, seed: int) -> None:
+    def __init__(self, live: Live, pads: batches.Pads, split: str, seed: int, resident: Resident | None) -> None:
+        self._resident = resident
         functions = live.functions(split)
         self._by_index = bool(functions) and isinstance(functions[0], Item)
         self._function = functions[0] if self._by_index and len(functions) == 1 else Chain(functions)
         self._collate, self._pads, self._any_case = live.collate, pads, live.any_case
         self._purpose, self._seed = f"rows of {split}", seed
+        self._asked = list(live.pads) if split == "train" else []
         self._rows, self._batches = SeededRows(), SeededRows()
 
     def __call__(self, task: Task) -> Made:
@@ -74,7 +78,9 @@ class Work:
         spans = list(pairwise(accumulate(task.sizes, initial=0)))
 
         def stored() -> list[Any]:
-            return task.block[INDEX].tolist() if self._by_index else rows_of(task.block, self._any_case)
+            block = as_block(self._resident.take(task.draws % self._resident.rows)) if self._resident else task.block
+            assert block
+            return block[INDEX].tolist() if self._by_index else rows_of(block, self._any_case, not self._resident)
 
         def groups() -> list[list[Any]]:
             rows = self._rows.map(self._function, stored, seeds)
@@ -84,6 +90,9 @@ class Work:
             made = self._batches.map(self._collate, groups, [derive(seeds[start], "collate") for start, _ in spans])
         else:
             made = [batches.collate(group, self._pads) for group in groups()]
+        for name in self._asked if isinstance(made[0], Mapping) and not self._collate else ():
+            if name not in made[0]:
+                raise Refused(f".pad names {name!r}, which the rows lack. {suggest(name, made[0])}")
         load = max((time.perf_counter() - began) / _TASK_SECONDS, _size(made[0]) * len(made) / _TASK_BYTES)
         return Made([(b, batches.own_padding([b]) or batches.our_padding(b, self._pads)) for b in made], load)
 
@@ -110,7 +119,7 @@ class Chain:
 
     def __call__(self, row: Any) -> Any:
         for function in self.functions:
-            row = function(row)
+            row = copied(function(row)) if isinstance(function, Item) else function(row)
             if row is None:
                 raise Refused(f"{getattr(function, '__name__', function)} returned None. Return the row.")
         return row
@@ -133,4 +142,5 @@ class ByPart:
     chains: tuple[Chain, ...]
 
     def __call__(self, row: dict[str, Any]) -> Any:
-        return self.chains[row.pop(PART)](row)
+        chain = self.chains[row.pop(PART)]
+        return chain(restore_shape(row))

@@ -36,7 +36,9 @@ class OfRows:
 
     def __call__(self, block: Block, first: int) -> Block:
         seeds = row_seeds(0, "map", 0, first + np.arange(columns.count_rows(block)))
-        made = self.seeded.map(self.function, lambda: rows.rows_of(block, self.any_case), seeds)
+        made = self.seeded.map(
+            lambda row: rows.copied(self.function(row)), lambda: rows.rows_of(block, self.any_case), seeds
+        )
         for row in made:
             if not isinstance(row, Mapping | tuple) and self.needs_dict:
                 raise Refused(f"A function given to .map returned a {type(row).__name__}. Return the row, as a dict.")
@@ -55,7 +57,7 @@ class OfBatches:
             n: torch.from_numpy(c.copy()) if isinstance(c, np.ndarray) else rows.values_of(c) for n, c in block.items()
         }
         seed_all(first)
-        made = self.function(rows.AnyCase(batch) if self.any_case else batch)
+        made = rows.copied(self.function(rows.AnyCase(batch) if self.any_case else batch))
         if not isinstance(made, Mapping) or not made:
             raise Refused(f"A function given to .map returned a {type(made).__name__}. Return a dict of columns.")
         source = Arrays.of(made, "what .map returned", {})
@@ -90,7 +92,7 @@ def mapped(source: Source, function: BlockFunction, cache: str = "disk", task_ro
     if cache == "memory":
         result: Source = Arrays(columns.join(list(produce(None)) or [{}]))
     else:
-        digest = identity.digest((function, task_rows)) if cache == "disk" else None
+        digest = identity.digest((function, task_rows, str(torch.get_default_dtype()))) if cache == "disk" else None
         result = spooled(digest and f"map {source.key()} {digest}", produce)
     result.repeatable = source.repeatable and cache != "once"
     return result

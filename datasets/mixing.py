@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from lockstep.datasets.columns import Block
 from lockstep.datasets.data import Data, Sampling, check_count
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.fitted import with_classes
-from lockstep.datasets.live import PART, ByPart, Chain
+from lockstep.datasets.live import ByPart, Chain, RowFunction
 from lockstep.datasets.reading import adopt
+from lockstep.datasets.rows import PART
 from lockstep.datasets.source import Source
 from lockstep.datasets.views import Joined, View
 
@@ -36,7 +38,10 @@ def mix(parts: Sequence[Any], weights: Sequence[float] | None = None, *, rows: i
     for number, part in enumerate(sets):
         if not len(part):
             raise Refused(f"Part {number} of the mix has no rows.")
-        if set(part.source.names) != set(first.source.names) or part.live.collate != first.live.collate:
+        if (
+            set(part.source.names) - {PART} != set(first.source.names) - {PART}
+            or part.live.collate != first.live.collate
+        ):
             raise Refused(
                 f"Part {number} of the mix has the columns {part.columns}, and part 0 has {first.columns}. They need "
                 "the same, and the same .collate: use .select or .map, and .cache() on a torch Dataset among others."
@@ -47,10 +52,11 @@ def mix(parts: Sequence[Any], weights: Sequence[float] | None = None, *, rows: i
     sources = [part.source for part in sets]
     live = replace(first.live, pads={name: value for part in sets for name, value in part.live.pads.items()})
     if any((part.live.training, part.live.evaluation) != (live.training, live.evaluation) for part in sets):
-        sources = [_Numbered(source, number) for number, source in enumerate(sources)]
-        training = ByPart(tuple(Chain(part.live.training) for part in sets))
-        evaluation = ByPart(tuple(Chain(part.live.evaluation) for part in sets))
-        live = replace(live, training=(training,), evaluation=(evaluation,))
+        training, evaluation = ([_chains(part, split) for part in sets] for split in ("train", "val"))
+        sources = [_Numbered(source, sum(map(len, training[:number]))) for number, source in enumerate(sources)]
+        live = replace(live, training=_by_part(training), evaluation=_by_part(evaluation))
+    if rows is None and any(part.sampling.rows for part in sets):
+        rows = sum(part.sampling.rows or len(part) for part in sets)
     by_length = next(filter(None, (part.sampling.by_length for part in sets)), None)
     return Data(
         Joined(sources),
@@ -58,7 +64,7 @@ def mix(parts: Sequence[Any], weights: Sequence[float] | None = None, *, rows: i
         classes,
         sum(part.skipped for part in sets),
         live,
-        Sampling(_row_weights(sets, weights, rows), None, rows, by_length),
+        Sampling(_row_weights(sets, weights, rows), None, rows, by_length, weights is not None),
         tuple(dict.fromkeys(name for part in sets for name in part.scaled)),
         {name: unknown for part in sets for name, unknown in part.coded.items()},
         next(filter(None, (part.padding for part in sets)), None),
@@ -66,12 +72,31 @@ def mix(parts: Sequence[Any], weights: Sequence[float] | None = None, *, rows: i
     )
 
 
+def _chains(part: Data, split: str) -> list[Chain]:
+    """The functions of a part or, if it is a mix itself, of each part of that."""
+    functions, first = part.live.functions(split), part.live.training[:1]
+    if not (first and isinstance(first[0], ByPart)):
+        return [Chain(functions)]
+    own = functions[0] if functions and isinstance(functions[0], ByPart) else None
+    chains = own.chains if own else [Chain(())] * len(first[0].chains)
+    return [Chain(chain.functions + functions[bool(own) :]) for chain in chains]
+
+
+def _by_part(chains: list[list[Chain]]) -> tuple[RowFunction, ...]:
+    flat = tuple(chain for own in chains for chain in own)
+    return (ByPart(flat),) if any(chain.functions for chain in flat) else ()
+
+
 def _row_weights(sets: list[Data], shares: Sequence[float] | None, rows: int | None) -> np.ndarray | None:
     own = [part.weights() for part in sets]
     if shares is None and rows is None and all(weights is None for weights in own):
         return None
     shares = [part.sampling.rows or len(part) for part in sets] if shares is None else list(shares)
-    if len(shares) != len(sets) or not all(0 <= share < np.inf for share in shares) or not any(shares):
+    if (
+        len(shares) != len(sets)
+        or not all(isinstance(share, Real) and 0 <= share < np.inf for share in shares)
+        or not any(shares)
+    ):
         raise Refused(f"ls.mix needs a weight for each of its {len(sets)} parts, none below 0, and got {shares}.")
     filled = [np.ones(len(part)) if weights is None else weights for part, weights in zip(sets, own, strict=True)]
     return np.concatenate([w * (share / np.cumsum(w)[-1]) for w, share in zip(filled, shares, strict=True)])
@@ -83,11 +108,14 @@ class _Numbered(View):
     def __init__(self, parent: Source, number: int) -> None:
         super().__init__(parent, number)
         self._number = number
-        self.names = [*parent.names, PART]
+        self.names = list(dict.fromkeys([*parent.names, PART]))
 
     def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
         for block in self._parent.read(rows, epoch):
-            yield {PART: np.full(columns.count_rows(block), self._number)} | block
+            numbers = block.get(PART, np.zeros(columns.count_rows(block), np.int64)) + self._number
+            yield block | {PART: numbers} if PART in self.names else block
 
     def select(self, names: Sequence[str]) -> Self:
-        return super().select([name for name in names if name != PART])
+        selected = super().select([name for name in names if name in self._parent.names])
+        selected.names = list(names)
+        return selected

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lockstep.datasets import columns, ragged, scanning
-from lockstep.datasets.batches import IGNORED_LABEL
+from lockstep.datasets.batches import Pads, pad_value
 from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.source import Source
 from lockstep.datasets.spool import spooled
 
 
-def packed(source: Source, names: Sequence[str], length: int, separator: int | None, drop_last: bool) -> Source:
+def packed(
+    source: Source, names: Sequence[str], length: int, separator: int | None, drop_last: bool, pads: Pads
+) -> Source:
     """Unless the rest is dropped, the last row is padded, and each column has its lengths."""
 
     def produce(_: object) -> Iterator[Block]:
@@ -31,7 +33,7 @@ def packed(source: Source, names: Sequence[str], length: int, separator: int | N
                 yield rows({name: values[: count * length] for name, values in rest.items()}, length)
                 rest = {name: values[count * length :] for name, values in rest.items()}
         if not drop_last and rest and (left := len(rest[names[0]])):
-            fills = {name: IGNORED_LABEL * (name == "labels" and v.dtype.kind == "i") for name, v in rest.items()}
+            fills = {name: pad_value(name, values.dtype, pads.get(name)) for name, values in rest.items()}
             yield rows({n: np.pad(v, (0, length - left), constant_values=fills[n]) for n, v in rest.items()}, left)
 
     def rows(tokens: dict[str, np.ndarray], used: int) -> Block:
@@ -40,7 +42,7 @@ def packed(source: Source, names: Sequence[str], length: int, separator: int | N
         return block if drop_last else block | lengths
 
     source = source.select(names)
-    result = spooled(f"pack {source.key()} {length} {separator} {drop_last}", produce)
+    result = spooled(f"pack {source.key()} {length} {separator} {drop_last} {pads}", produce)
     result.repeatable = source.repeatable
     return result
 

@@ -21,18 +21,25 @@ def loads(pickled: bytes, buffers: Iterable[Any] = ()) -> Any:
     return pickle.loads(pickled, buffers=buffers)
 
 
+def raw(tensor: torch.Tensor) -> np.ndarray:
+    """The bytes of a tensor of any dtype: a view, if it is contiguous and on the CPU."""
+    return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.layout == torch.strided:
-            flat = value.detach().cpu().reshape(-1)
-            return _tensor, (flat.contiguous().view(torch.uint8).numpy(), str(value.dtype), tuple(value.shape))
+            return _tensor, (pickle.PickleBuffer(raw(value).data), str(value.dtype), tuple(value.shape))
         if isinstance(value, pa.Array):  # A slice would take the whole array with it.
             return pa.concat_arrays([value]).__reduce__()
         return NotImplemented
 
 
-def _tensor(raw: np.ndarray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _tensor(data: Any, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
     kind = getattr(torch, dtype.removeprefix("torch."))
-    if not raw.size:
+    if not len(data):
         return torch.empty(shape, dtype=kind)
-    return torch.from_numpy(raw if raw.flags.writeable else raw.copy()).view(kind).view(shape)
+    if isinstance(owner := getattr(data, "base", None), torch.Tensor):  # So that torch knows if it is pinned.
+        return owner.view(kind).view(shape)
+    array = np.frombuffer(data, np.uint8)
+    return torch.from_numpy(array if array.flags.writeable else array.copy()).view(kind).view(shape)

@@ -5,12 +5,15 @@ on that machine ask for an epoch by making a file, and wait for its manifest.
 """
 
 import json
+import logging
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,7 @@ from lockstep.datasets import arrow, forks, spool
 from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import LockstepError, Refused, RunFailed
 from lockstep.datasets.generators import borrowed
-from lockstep.datasets.rows import block_of, column_of
+from lockstep.datasets.rows import block_of, column_of, copied
 from lockstep.datasets.seeds import derive
 from lockstep.datasets.source import Source
 
@@ -54,10 +57,8 @@ class Pipeline(Source):
     def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
         (self._folder / f"wanted-{epoch}").touch()
         while not (self._folder / f"{epoch}.json").exists():
-            if (self._folder / f"failed-{epoch}").exists() or (self._folder / "ended").exists():
-                with suppress(FileNotFoundError):
-                    raise RunFailed((self._folder / f"failed-{epoch}").read_text())
-                raise RunFailed("The run ended while it waited for data.")
+            with suppress(FileNotFoundError):
+                raise RunFailed((self._folder / "ended").read_text())
             time.sleep(_POLL_SECONDS)
         passed = self._open(epoch)
         if passed.rows != self.rows:
@@ -82,46 +83,44 @@ class Pipeline(Source):
         """Make the passes that readers ask for, up to so many epochs."""
         (self._folder / "ended").unlink(missing_ok=True)
         self._ending.clear()
-        thread = threading.Thread(target=self._serve, args=(epochs,), name="lockstep-pipeline", daemon=True)
+        # An iterable runs in a fork, since the global generators are the training loop's.
+        child = None if self.is_ray else forks.fork(lambda: self._serve(epochs))
+        work = partial(self._watch, child) if child else partial(self._serve, epochs)
+        thread = threading.Thread(target=work, name="lockstep-pipeline", daemon=True)
         thread.start()
         try:
             yield
         finally:
             self._ending.set()
-            (self._folder / "ended").touch()
+            if child:
+                child.kill()
             thread.join(10)
+            self._publish("ended", "The run ended while it waited for data.")
+
+    def _watch(self, child: BaseProcess) -> None:
+        child.join()
+        if child.exitcode and not self._ending.is_set():
+            self._publish("ended", str(forks.died(child)))
 
     def _serve(self, epochs: int) -> None:
-        while not self._ending.wait(_POLL_SECONDS):
-            for wish in sorted(self._folder.glob("wanted-*")):
-                wish.unlink()
-                wanted = int(wish.name.partition("-")[2])
-                for manifest in self._folder.glob("*.json"):
-                    # The first pass stays for evaluation. A slower worker may still be in the epoch before.
-                    if 0 < int(manifest.stem) < wanted - 2:
-                        manifest.unlink()
-                        for file in self._folder.glob(f"{manifest.stem}-*"):
-                            file.unlink()
-                for epoch in range(wanted, max(wanted + 1, min(wanted + 2, epochs))):
-                    if not any((self._folder / name).exists() for name in (f"{epoch}.json", f"failed-{epoch}")):
-                        self._write_or_tell(epoch) if self.is_ray else self._write_in_fork(epoch)
-
-    def _write_in_fork(self, epoch: int) -> None:
-        """The global generators are the training loop's."""
-        child = forks.fork(lambda: self._write_or_tell(epoch))
-        while child.is_alive() and not self._ending.wait(_POLL_SECONDS):
-            pass
-        if child.exitcode:
-            self._publish(f"failed-{epoch}", str(forks.died(child)))
-        child.kill()
-        child.join()
-
-    def _write_or_tell(self, epoch: int) -> None:
         try:
-            self._write(epoch)
+            while not self._ending.wait(_POLL_SECONDS):
+                for wish in sorted(self._folder.glob("wanted-*")):
+                    wish.unlink()
+                    self._grant(int(wish.name.partition("-")[2]), epochs)
         except Exception as error:
             cause = str(error) if isinstance(error, LockstepError) else traceback.format_exc()
-            self._publish(f"failed-{epoch}", f"The data's pass for epoch {epoch} failed:\n{cause}")
+            self._publish("ended", f"A pass over the data failed:\n{cause}")
+
+    def _grant(self, wanted: int, epochs: int) -> None:
+        for manifest in self._folder.glob("*.json"):
+            # The first pass stays for evaluation. A slower worker may still be in an earlier epoch.
+            if 0 < int(manifest.stem) < wanted - 2:
+                for file in [manifest, *self._folder.glob(f"{manifest.stem}-*")]:
+                    file.unlink()
+        for epoch in range(wanted, max(wanted + 1, min(wanted + 2, epochs))):
+            if not (self._folder / f"{epoch}.json").exists():
+                self._write(epoch)
 
     def _write(self, epoch: int) -> None:
         blocks = _ray_blocks(self._given) if self.is_ray else _item_blocks(self._given, self._seed, epoch)
@@ -146,9 +145,15 @@ class Pipeline(Source):
 def _ray_blocks(dataset: Any) -> Iterator[Block]:
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
-    for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for batch in filter(len, table.to_batches()):
-            yield {field.name: _ray_column(batch[field.name], field) for field in batch.schema}
+    logger = logging.getLogger("ray.data")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # It would announce each pass.
+    try:
+        for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for batch in filter(len, table.to_batches()):
+                yield {field.name: _ray_column(batch[field.name], field) for field in batch.schema}
+    finally:
+        logger.setLevel(level)
 
 
 def _ray_column(array: pa.Array, field: pa.Field) -> Any:
@@ -162,6 +167,6 @@ def _item_blocks(dataset: Any, seed: int, epoch: int) -> Iterator[Block]:
     with borrowed(derive(seed, "pass", epoch)):
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
-        items = iter(dataset)
+        items = map(copied, dataset)
         while rows := list(islice(items, _ROWS_A_BLOCK)):
             yield block_of(rows)

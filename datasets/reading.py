@@ -51,6 +51,8 @@ _FORMATS = {
     "jsonl": _Format("json_lines.read", _compressed(".jsonl", ".ndjson"), 2),
 }
 
+_ARCHIVES = ("7z", "br", "bz2", "gz", "rar", "xz", "zip", "zst")
+
 
 def read(path: str | os.PathLike[str], *, window: int | None = None, format: str | None = None, **options: Any) -> Data:
     """A data set from a file, a folder or a glob, by path or URI. docs/data.md lists each format's options.
@@ -80,6 +82,10 @@ def adopt(given: Any, where: str, window: int | None = None, options: Mapping[st
 
         return _build(HuggingFace, given, "a Hugging Face data set", window, options, where)
     if isinstance(given, Mapping | pa.Table | pa.RecordBatch) or _is(given, "pandas", "DataFrame"):
+        if isinstance(given, Mapping) and any(
+            isinstance(v, Data) or _is(v, "datasets", "Dataset") for v in given.values()
+        ):
+            raise Refused(f"{where[0].upper()}{where[1:]} is a dict of data sets, {list(given)}. Give one of them.")
 
         def table(given: Any, *, columns: Sequence[str] | None = None, fill: Mapping[str, Any] = {}) -> Source:
             arrays = _columns_of(given, columns, where)
@@ -95,6 +101,8 @@ def adopt(given: Any, where: str, window: int | None = None, options: Mapping[st
     if isinstance(given, torch.utils.data.Dataset) or _is(given, "datasets", "Dataset") or _is_like_dataset(given):
         if not hasattr(given, "__len__"):
             raise Refused(f"{type(given).__name__} has no __len__. Add one, or make it an IterableDataset.")
+        if options:
+            raise Refused(f"{next(iter(options))}= is not an option for a torch Dataset. Use .map.")
         made = _build(lambda given: Arrays({INDEX: np.arange(len(given))}), given, "a Dataset", window, options, where)
         load = (Item(given),)
         return replace(made, live=Live(load, load, default_collate))
@@ -149,6 +157,12 @@ def _choose(files: Files, format: str | None) -> tuple[str, Files]:
             found.setdefault(name, []).append(file)
 
     unknown = found.pop(None, [])
+    others = {files.relative(file) for file in unknown}
+    if "dataset_dict.json" in others:
+        raise Refused(f"{files.root} holds several splits of a Hugging Face data set. Read the folder of each.")
+    if "state.json" in others:  # Hugging Face leaves the results of its own map beside the rows.
+        found["arrow"] = [file for file in found.get("arrow", ()) if not files.relative(file).startswith("cache-")]
+    found = {name: own for name, own in found.items() if own}
     if format:
         found = {format: found.get(format) or unknown or [file for own in found.values() for file in own]}
     elif len(unknown) == 1 and unknown[0].path == files.root:
@@ -158,6 +172,10 @@ def _choose(files: Files, format: str | None) -> tuple[str, Files]:
     counts = Counter({str(name): len(own) for name, own in found.items() if own})
     winners = [name for name in counts if _FORMATS[name].rank == best]
     if len(winners) == 1 and (not best or counts[winners[0]] == max(counts.values())):
+        for file in unknown:
+            inner, _, archive = file.path.lower().rpartition(".")
+            if archive in _ARCHIVES and inner.endswith(_FORMATS[winners[0]].suffixes) and not format:
+                raise Refused(f"{file.path} is compressed in a way that cannot be read. Unpack it, or use a glob.")
         return winners[0], files.only(found[winners[0]])
     if winners:
         raise Refused(f"{files.root} holds files of several formats: {dict(counts)}. Give format=, or a glob.")
@@ -183,7 +201,7 @@ def _from_pandas(series: Any) -> Any:
     """Through Arrow, for which pandas' NaN is a missing value."""
     try:
         return pa.array(series, from_pandas=True)
-    except pa.ArrowException:  # Such as a tensor or an array of several axes in each row.
+    except (pa.ArrowException, OverflowError):  # Such as a tensor or an array of several axes in each row.
         return series.tolist()
 
 

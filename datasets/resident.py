@@ -14,12 +14,17 @@ Gathered = dict[str, torch.Tensor | pa.Array]
 _LARGE_ROW_BYTES = 8 << 10
 
 
+def as_block(gathered: Gathered) -> Block:
+    return {name: column.numpy() if isinstance(column, torch.Tensor) else column for name, column in gathered.items()}
+
+
 class Resident:
     """Blocks are never copied or joined, so the workers of a node share one copy of them."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self.blocks, self.kinds = columns.make_alike(blocks)
         self._starts = np.cumsum([0, *map(columns.count_rows, blocks)])
+        self.rows = int(self._starts[-1])
         self._dtypes = {
             name: torch.from_numpy(np.empty(0, column.dtype)).dtype
             for name, column in self.blocks[0].items()

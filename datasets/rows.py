@@ -1,6 +1,7 @@
 """Between blocks and the rows that users' functions take and return."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,13 @@ import pyarrow as pa
 import torch
 
 from lockstep.datasets import arrow, parcels, ragged
-from lockstep.datasets.columns import Block, Column
+from lockstep.datasets.columns import PICKLED, Block, Column, pickled
 from lockstep.datasets.errors import Refused
 
+PART = "lockstep.part"
+"""The column that says which part of a mix a row is from."""
 # A torch Dataset's items need not be dicts. These are the columns of one that is a tuple, or a single value.
 _ENTRY, _WHOLE = "lockstep.entry ", "lockstep.item"
-_PICKLED = pa.struct([("lockstep.pickle", pa.large_binary())])
 
 
 class AnyCase(dict[str, Any]):
@@ -36,31 +38,47 @@ class AnyCase(dict[str, Any]):
         return next((key for key in self if key.casefold() == str(name).casefold()), name)
 
 
-def rows_of(block: Block, any_case: bool = False) -> list[Any]:
-    """Each row, as a dict that the caller may change."""
+def rows_of(block: Block, any_case: bool = False, copy: bool = True) -> list[Any]:
+    """Each row, as a dict that the caller may change. Without `copy`, that changes the block too."""
     make = AnyCase if any_case else dict
-    rows = [make(zip(block, row, strict=True)) for row in zip(*map(values_of, block.values()), strict=True)]
-    return list(map(restore_shape, rows)) if next(iter(block)).startswith((_ENTRY, _WHOLE)) else rows
+    rows = [
+        make(zip(block, row, strict=True))
+        for row in zip(*(values_of(column, copy) for column in block.values()), strict=True)
+    ]
+    return list(map(restore_shape, rows)) if _WHOLE in block or f"{_ENTRY}0" in block else rows
 
 
 def restore_shape(columns: dict[str, Any]) -> Any:
     """A row or a batch, as the tuple or single value that it was made from, if it was."""
+    if PART in columns:  # Its part of the mix does this.
+        return columns
     if _WHOLE in columns:
         return columns[_WHOLE]
     return tuple(columns.values()) if f"{_ENTRY}0" in columns else columns
 
 
-def values_of(column: Column) -> list[Any]:
+def values_of(column: Column, copy: bool = True) -> list[Any]:
     """Tensors for arrays, NumPy scalars for single numbers, and Python's own types for the rest."""
     if isinstance(column, np.ndarray):
-        return list(column if column.ndim == 1 else map(torch.from_numpy, column.copy()))
+        return list(column if column.ndim == 1 else map(torch.from_numpy, column.copy() if copy else column))
     if ragged.is_ragged(column):
         values, shapes = ragged.parts(column)
         return list(map(torch.from_numpy, ragged.split(values.copy(), shapes)))
-    if column.type == _PICKLED:
+    if column.type == PICKLED:
         return list(map(parcels.loads, column.field(0).to_pylist()))
     values = column.to_pylist()
     return _with_tensors(values, column.type) if pa.types.is_struct(arrow.nesting(column.type)[1]) else values
+
+
+def copied(value: Any) -> Any:
+    """A deep copy, of a row whose owner may use it again. torch's own would copy all that a tensor is a view of."""
+    if isinstance(value, str | bytes | int | float | np.generic | None):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if type(value) in (dict, AnyCase):
+        return type(value)({key: copied(entry) for key, entry in value.items()})
+    return type(value)(map(copied, value)) if type(value) in (list, tuple) else deepcopy(value)
 
 
 def by_column(rows: Sequence[Any]) -> dict[str, list[Any]]:
@@ -90,7 +108,7 @@ def column_of(values: Any, what: str) -> Column:
                 return pa.array(values, kind)
         if any(isinstance(value, str | bytes) for value in values):
             raise TypeError("it mixes text with other values")
-        return pa.StructArray.from_arrays([pa.array(map(parcels.dumps, values), pa.large_binary())], fields=_PICKLED)
+        return pickled(values)
     except Exception as error:
         raise Refused(f"{what} cannot be used ({error}). Give one kind of value, with one entry per row.") from None
 

@@ -16,6 +16,7 @@ from lockstep.datasets.fitted import Fitted, fit_all
 from lockstep.datasets.live import Live
 from lockstep.datasets.order import CHUNKS, Order
 from lockstep.datasets.reading import adopt
+from lockstep.datasets.rows import PART, values_of
 from lockstep.datasets.source import Source, checksum
 from lockstep.datasets.spool import spooled
 from lockstep.datasets.views import Outline
@@ -112,6 +113,8 @@ def _split(name: str, data: Data) -> Split:
         name, source, data.live, window if window < source.rows else None, bool(data.window), data.padding, data.skipped
     )
     if name != "train":
+        if PART in source.names and not data.live.evaluation:
+            split = replace(split, source=source.select(data.columns))
         return replace(split, rows=source.rows)
     weights, lengths = data.weights(), None
     if weights is not None and not weights.any():
@@ -127,7 +130,7 @@ def _lengths(block: Block, first: int) -> Block:
     if ragged.is_ragged(column) or (isinstance(column, np.ndarray) and column.ndim > 1):
         return {"length": ragged.parts(column)[1][:, 0].astype(np.int32)}
     try:
-        return {"length": np.array([len(value) for value in column.tolist()], np.int32)}
+        return {"length": np.array([len(value) for value in values_of(column)], np.int32)}
     except TypeError:
         raise Refused(f"The rows of {name!r} have no length to group them by.") from None
 

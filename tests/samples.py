@@ -70,8 +70,9 @@ class Drawn(Everything):
 
     def build_data(self):
         data = ls.data({**rows(60, 0), "name": ["x" * (i % 5) for i in range(60)]}, window=24).map(dict)
+        data = data.standardize("x").encode("y")
         data = data.augment(lambda row: {**row, "x": row["x"].double() + torch.rand(6) + np.random.rand()})
-        return data.standardize("x").encode("y").balance("y").group_by_length("name").split(val=0.2, stratify="y")
+        return data.balance("y").group_by_length("name").split(val=0.2, stratify="y")
 
     def step(self, model, batch):
         return super().step(model, {**batch, "x": batch["x"].double()})

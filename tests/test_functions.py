@@ -18,7 +18,7 @@ from toys import Everything, Toy, assert_same_run, fit_here, rows, stopping_at
 
 import lockstep as ls
 from lockstep.datasets import cache as caching
-from lockstep.datasets import identity, spool
+from lockstep.datasets import identity, parcels, spool
 
 NUMBERS = {"id": np.arange(10), "x": np.arange(20, dtype=np.float32).reshape(10, 2)}
 
@@ -36,6 +36,21 @@ def test_map_gives_tensors_and_takes_whatever_comes_back():
         assert (batch["half"].tolist()[:2], batch["text"][4:6]) == ([0, 0.5], [None, "5"])
         assert (batch["ones"].dtype, batch["ones"].sum(1).tolist()) == (torch.int64, list(range(10)))
         assert [target["boxes"].shape for target in batch["target"][:2]] == [(0, 4), (1, 4)]
+
+
+def test_map_may_return_words_gaps_and_a_buffer_of_its_own():
+    buffer = np.zeros(1)
+
+    def function(row):
+        buffer[0] = row["id"]
+        return {"words": ["a"] * (row["id"] % 3), "maybe": {"a": 1} if row["id"] % 2 else None, "buffer": buffer}
+
+    for count in (3, 3000):
+        data = ls.data({"id": np.arange(count)}).map(function)
+        made = lists(data)
+        assert (made["words"][:3], made["maybe"][:2]) == ([[], ["a"], ["a", "a"]], [None, {"a": 1}])
+        assert made["buffer"] == [[i] for i in range(count)]
+    assert len(set(map(len, ls.batch(toy(data.group_by_length("words"), batch_size=8), 0)["words"]))) <= 2
 
 
 def test_map_over_batches_may_change_the_number_of_rows():
@@ -119,6 +134,8 @@ def variants(value):
     return [
         lambda row, default=value: default,
         functools.partial(max, value),
+        functools.update_wrapper(functools.partial(save, value), save),
+        eval("lambda row: eval('K')", {"K": value}),
         holder,
         holder.__call__,
         lambda row: Holder.static(),
@@ -244,8 +261,8 @@ def test_heavy_functions_move_to_other_processes_with_the_same_result():
 
     expected = fit_here(trainer(0, Everything))
     with pytest.raises(KeyboardInterrupt):
-        fit_here(trainer(0.002, stopping_at(Everything, 6)), dir="r")
-    assert_same_run(fit_here(trainer(0.002, Everything), dir="r"), expected)
+        fit_here(trainer(0.01, stopping_at(Everything, 6)), dir="r")
+    assert_same_run(fit_here(trainer(0.01, Everything), dir="r"), expected)
     processes = [int(path.name.partition("-")[2]) for path in Path().glob("process-*")]
     assert len(processes) > 2 and [pid for pid in processes if Path(f"/proc/{pid}").exists()] == [os.getpid()]
 
@@ -271,6 +288,13 @@ def test_large_rows_are_made_a_few_steps_ahead_at_most():
     assert calls() <= 2 * (10 + 1 + 2 * len(os.sched_getaffinity(0)))
 
 
+@pytest.mark.parametrize("tensor", [torch.ones(3, 4)[:1, 1], torch.ones(0, 4), torch.ones((), dtype=torch.bfloat16)])
+def test_any_tensor_survives_the_way_to_another_process(tensor):
+    for buffers in (None, []):
+        pickled = parcels.dumps(tensor, buffers)
+        torch.testing.assert_close(parcels.loads(pickled, [b.raw() for b in buffers or ()]), tensor)
+
+
 def test_a_collate_function_gets_rows_and_its_result_is_the_batch():
     data = ls.data({"id": [0, 1], "t": [[1], [2, 3]]}).collate(lambda rows: (torch.cat([r["t"] for r in rows]), 7))
     tokens, seven = stored_rows(data)
@@ -289,6 +313,11 @@ def test_a_collate_function_gets_rows_and_its_result_is_the_batch():
         (lambda data: data.map(lambda row: {"a": 1 if row["id"] else "x"}), "'a' is string in some rows"),
         (lambda data: data.augment(dict).map(dict), r"Call \.map first"),
         (lambda data: data.augment(lambda row: {"t": torch.ones(row["id"])}), r"\.pad\('t'\)"),
+        (lambda data: data.augment(dict).standardize("x"), r"Call \.standardize first"),
+        (lambda data: data.augment(dict).filter(bool), r"Call \.filter first"),
+        (lambda data: data.collate(list).augment(dict), r"Call \.augment first"),
+        (lambda data: data.augment(dict).pad(xx=9), "Did you mean 'x'"),
+        (lambda data: data.pad(x=9).map(lambda row: {"u": row["x"]}), "'x' is dropped here"),
         (lambda data: data.map("x"), "takes a function"),
     ],
 )

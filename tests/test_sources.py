@@ -95,6 +95,39 @@ def test_tables_frames_and_hugging_face_train_as_arrays_do():
     assert lists(ls.data(frame).select("b")) == {"b": ["x", "y"]}
 
 
+def test_types_that_other_libraries_write():
+    import datasets
+    import pandas
+
+    words = pa.table({"w": pa.array([["a"], ["b", "c"]], pa.list_(pa.string_view()))})
+    assert lists(ls.data(words).split(0.5)["val"])["w"] in ([["a"]], [["b", "c"]])
+    assert lists(pandas.DataFrame({"bin": pandas.cut([1, 9], [0, 5, 10])}))["bin"][1] == {"left": 5, "right": 10}
+    assert lists(ls.data({"x": np.array([1, np.nan]), "y": [None, 2]}, fill={"x": 0, "y": 0})) == {
+        "x": [1, 0],
+        "y": [0, 2],
+    }
+    datasets.Dataset.from_dict({"id": [0, 1]}).save_to_disk("saved")
+    datasets.load_from_disk("saved").map(dict)
+    assert lists(ls.read("saved")) == {"id": [0, 1]}
+    os.mkdir("d")
+    for name, text in {"a": [None], "b": ["b"]}.items():
+        pq.write_table(pa.table({"text": text}), f"d/{name}.parquet")
+    assert lists(ls.read("d")) == {"text": [None, "b"]}
+
+
+def test_files_that_would_be_lost_or_paired_wrongly_are_refused():
+    for name in ("x_0", "x_1", "y_0", "y_2"):
+        np.save(name, np.zeros(2))
+    save("tables/a.csv", "a\n1\n")
+    save("tables/b.csv.xz", "")
+    for name in ("train/cat", "train/dog", "val/cat"):
+        save(f"images/{name}/1.png", image_bytes(flat(0)))
+    for path, message in [("*.npy", "numbered differently"), ("tables", "b.csv.xz"), ("images", "be its classes")]:
+        with pytest.raises(ls.Refused, match=message):
+            ls.read(path)
+    assert lists(ls.read("images/tr*/*/*.png"))["label"] == [0, 1]
+
+
 def test_hugging_face_images_and_class_names():
     import datasets
 
@@ -286,6 +319,23 @@ def test_an_iterable_dataset_is_read_afresh_and_resumes_exactly(cache):
     fit_here(toy(data, train_for="7step", dropout=0.2), dir="r")
     resumed, whole = (fit_here(toy(data, train_for="6ep", dropout=0.2), dir=dir) for dir in "rs")
     torch.testing.assert_close(resumed.latest.weights(), whole.latest.weights(), rtol=0, atol=0)
+
+
+def test_an_iterable_may_keep_state_and_reuse_its_row():
+    class Counts(torch.utils.data.IterableDataset):
+        row = torch.zeros(1)
+
+        def __iter__(self):
+            for _ in range(2):
+                yield self.row.add_(1)
+
+    batches = ls.batches(toy(Counts(), train_for="4ep"))
+    assert [sorted(batch.flatten().tolist()) for batch in batches] == [[1, 2], [3, 4], [5, 6], [7, 8]]
+
+
+def test_a_function_that_changes_its_row_leaves_a_torch_dataset_alone():
+    data = ls.data(torch.utils.data.TensorDataset(torch.zeros(2, 1))).augment(lambda row: row[0].add_(1))
+    assert [batch.tolist() for batch in ls.batches(toy(data, train_for="2ep"))] == [[[1], [1]]] * 2
 
 
 @pytest.mark.parametrize(

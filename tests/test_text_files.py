@@ -48,6 +48,10 @@ def test_options_say_what_cannot_be_seen():
     assert lists(ls.read(save("a.csv", "2023,2024\n1,2\n"), header_line=1)) == {"2023": [1], "2024": [2]}
     assert lists(ls.read(save("a.csv", "a;b\n1,234;5\n"), decimal=",")) == {"a": [1.234], "b": [5]}
     assert lists(ls.read(save("a.csv", "a,b\n1,2\n3,x\n4,5\n"), types={"a": float, "b": str}))["b"] == ["2", "x", "5"]
+    assert lists(ls.read(save("a.tsv", 'a\tb\n"x" y\t1\n"z\t2\n'), quoting=False))["a"] == ['"x" y', '"z']
+    assert lists(ls.read(save("a.csv", 'a,b\n1,"say \\"hi\\", ok"\n'), escape="\\"))["b"] == ['say "hi", ok']
+    assert lists(ls.read(save("a.csv", 'a\n1\n""\n\n2\n'), fill={"a": 0})) == {"a": [1, 0, 2]}
+    assert lists(ls.read(save("a.jsonl", '{"a": [1]}\n{"a": null}'), fill={"a": []}))["a_lengths"] == [1, 0]
     filled = lists(ls.read(save("a.csv", "a,b\n1,\n,2\n"), fill={"a": -1, "b": math.nan}))
     assert filled["a"] == [1, -1] and math.isnan(filled["b"][0])
 
@@ -78,6 +82,12 @@ def test_a_column_is_found_in_any_letter_case():
     for made in (data, data.map(lambda row: {**row, "twice": 2 * row["size"]}).augment(dict)):
         assert (stored_rows(made)["size"].item(), stored_rows(made).get("REMARKS")) == (2, [""])
         assert "id" not in stored_rows(made)
+
+
+def test_the_index_of_pandas_and_of_r_is_no_column():
+    assert lists(ls.read(save("a.csv", ",0\n0,1.5\n1,2.5\n"))) == {"0": [1.5, 2.5]}
+    assert lists(ls.read(save("a.tsv", '"x"\t"y"\n"a"\t1\t2\n"b"\t3\t4\n'))) == {"x": [1, 3], "y": [2, 4]}
+    assert lists(ls.read(save("a.csv", "Our cities\nname,city\nAnn,Rome\n"))) == {"name": ["Ann"], "city": ["Rome"]}
 
 
 def test_text_stays_text():
@@ -141,7 +151,17 @@ def test_json_lines_from_windows():
         ("a.jsonl", '{"a": 1, "b": 1}\n' * 100 + '{"a": [1], "b": 1}\n' * 100, "'a' of .* more than one type"),
         ("a.jsonl", '{"a": 1}\n\n{"a": \n', r"Line 3 of .*a\.jsonl is not one JSON object"),
         ("a.jsonl", '{"a": NaN, "b": "NaN"}\n{"a": 1}\n', "'a' of .* has missing values"),
-        ("a.jsonl", '{"a": Infinity}\n', "Line 1 .*Infinity is not a JSON number"),
+        ("a.jsonl", '{"a": 1}\n{"a": 12345678901234567890}\n', "'a' of .* beyond 64 bits"),
+        ("a.jsonl", '{"a": [1]}\n{"a": null}\n', r"Give fill={'a': \[\]}"),
+        ("a.csv", "text,label,,\na,pos,,\nb,pos,check,this\nc,neg,,\n", "Column 3 of .* has no name"),
+        ("a.csv", "name,age,\na,1,\nb,NA,ask\nc,3,\n", "Column 3 of .* has no name"),
+        ("a.csv", "genres\nA|B\nC|D\nE|F\n", "could be line 1 or line 2"),
+        ("a.csv", "Exported:,Monday\n\nname,city\nAnn,Rome\n", "could be line 1 or line 3"),
+        ("a.csv", "a,true\nb,false\n", "seems to have no header"),
+        ("a.csv", "a,NA\nb,2\nc,3\n", "seems to have no header"),
+        ("a.tsv", 'text\tn\n"open\t1\nfine\t0\nit is 5"\t0\n', "quoting=False"),
+        ("a.tsv", 'text\tn\n"Great" film\t1\n', "quoting=False"),
+        ("a.tsv", "a\tb\n1.234\t1,5\n", "'a' has '1.234' .* decimals or for thousands"),
         ("a.jsonl", '[{"a": 1}]\n', "it is a list"),
     ],
 )

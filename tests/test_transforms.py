@@ -166,6 +166,7 @@ def test_detection_targets_are_a_list_of_dicts_of_tensors():
 def test_packing_loses_no_token(monkeypatch):
     data = ls.data({"t": [[1, 2], [3], [], [4, 5, 6, 7]], "text": list("abcd")})
     assert lists(data.pack("t", length=3)) == {"t": [[1, 2, 3], [4, 5, 6], [7, 0, 0]], "t_lengths": [3, 3, 1]}
+    assert lists(data.pad(t=9).pack("t", length=4))["t"][-1] == [5, 6, 7, 9]
     monkeypatch.setattr(columns, "BLOCK_BYTES", 1)
     assert lists(data.pack("t", length=5, separator=9, drop_last=True)) == {"t": [[1, 2, 9, 3, 9], [9, 4, 5, 6, 7]]}
 
@@ -184,6 +185,10 @@ def test_a_mix_has_its_shares_and_each_part_its_own_augmentation():
     mixed = ls.mix([small, {"id": np.arange(95)}], [3, 1])
     assert abs((epoch(mixed)["id"] < 0).sum() - 75) <= 2
     assert lists({"train": mixed, "val": mixed}, "val") == {"id": [*range(5), *range(95)]}
+    nested = ls.mix([mixed.sample(rows=20), ls.mix([{"id": [1000]}, small.augment(lambda row: {"id": 1e4})])])
+    drawn = Counter(np.sign(rows := epoch(nested)["id"].numpy()) * np.digitize(abs(rows), [1000, 1e4]))
+    assert len(rows) == 26 and (drawn[1], drawn[2]) == (1, 5)
+    assert list(lists(nested.split(0.5, stratify="id"), "val")) == ["id"]
     assert sorted(epoch(ls.mix([{"id": [0]}, {"id": [1, 2]}]))["id"].tolist()) == [0, 1, 2]
 
 
@@ -209,6 +214,9 @@ def test_a_mix_of_folders_has_one_index_for_each_class():
         (lambda data: data.pack("group", length=2), "tokenize it"),
         (lambda data: data.group_by_length("id"), "have no length"),
         (lambda data: ls.mix([data, {"other": [1]}]), "Part 1 of the mix has the columns"),
+        (lambda data: ls.mix([data, data], [1, 1]).filter(bool), "upset the shares"),
+        (lambda data: ls.mix([data.split(0.5)]), "a dict of data sets"),
+        (lambda data: data.balance("rare").balance("group"), "balanced by 'rare' already"),
         (lambda data: ls.mix([data, data], [1]), "a weight for each"),
     ],
 )

@@ -36,11 +36,15 @@ class Tally:
     others: dict[str, str] = field(default_factory=dict)
     numbers: int = 0
     first_gap: str | None = None
-    semicolons: bool = False
+    points_are_doubtful: bool = False
+
+    @property
+    def has_decimal_commas(self) -> bool:
+        return self.counts["comma"] == self.cells > max(self.counts["int"], self.counts["commas between"])
 
     def add(self, cells: pa.Array, path: str, first_row: int, separator: str) -> None:
         """`first_row` counts from 1, below the header."""
-        self.semicolons |= separator == ";"
+        self.points_are_doubtful |= separator == ";"
         self._match(cells[:_ROWS_TO_MATCH], path, first_row)
         rest = cells[_ROWS_TO_MATCH:]
         # Most columns are plain numbers, and a cast tells that far sooner than the patterns.
@@ -84,13 +88,15 @@ class Tally:
             return "text"
         if given is None and "int" in fits and self.counts["padded"]:  # Codes, whose zeros a number would lose.
             return "text"
+        if given is int and self.counts["long"]:
+            raise Refused(f"Column {name!r} has numbers of 19 digits or more. Give {as_text}, or float.")
         for form, kind in (("int", int), ("bool", bool)):
             if form in fits and given in (None, kind):
                 return form
 
         point = decimal != "," and bool(fits & {"point", "commas between"})
         comma = decimal != "." and bool(fits & {"comma", "points between"})
-        if point and comma and "int" not in fits and ("point" not in fits or self.semicolons):
+        if point and comma and "int" not in fits and ("point" not in fits or self.points_are_doubtful):
             raise Refused(
                 f"Column {name!r} has {self.others['int']}, whose mark may stand for decimals or for thousands. "
                 "Give decimal='.' or decimal=',' for the one that marks decimals."

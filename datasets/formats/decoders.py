@@ -53,7 +53,7 @@ class ImageDecoder:
             with warnings.catch_warnings(action="ignore"):
                 image: Any = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
         except UnidentifiedImageError:
-            raise ValueError("it is in no format that Pillow knows" if data else "it is empty") from None
+            raise ValueError("it is in no format that Pillow knows" if data else "it is empty or missing") from None
         except Image.DecompressionBombError:
             image = None
         if image is None or image.width * image.height > MOST_PIXELS:
@@ -65,9 +65,10 @@ class ImageDecoder:
             image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them.
             values = np.asarray(image)
-            if values.min() < 0 or values.max() > 0xFFFF:
-                raise ValueError("its values need more than 16 bits")
-            image = Image.fromarray((values >> 8).astype(np.uint8))
+            values = values >> 8 if image.mode != "I" or image.format in ("PNG", "PPM") else values
+            if values.min() < 0 or values.max() > 0xFF:
+                raise ValueError("it holds 32-bit values, which have no range to scale to 8 bits")
+            image = Image.fromarray(values.astype(np.uint8))
         elif image.mode == "F":
             raise ValueError("it holds floating-point values, which have no range to scale to 8 bits")
         elif "transparency" in image.info:

@@ -1,5 +1,6 @@
 """CSV and TSV files, as spreadsheets and other programs write them."""
 
+import csv
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,14 +30,23 @@ def read(
     decimal: str | None = None,
     header_line: int | None = None,
     names: Sequence[str] | None = None,
+    quoting: bool = True,
+    escape: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> Source:
     """One pass over all cells decides the types, and a second converts them."""
     if not set(types.values()) <= {str, int, float, bool}:
         raise Refused(f"types={types} is not valid: each must be str, int, float or bool.")
-    if decimal not in (None, ".", ",") or len(separator or ",") != 1 or (header_line or 1) < 1:
-        raise Refused("decimal must be '.' or ',', separator one character, and header_line counts from 1.")
-    reader = _Reader(separator, header_line, names, encoding)
+    if (
+        decimal not in (None, ".", ",")
+        or len(separator or ",") != 1
+        or len(escape or ",") != 1
+        or (header_line or 1) < 1
+    ):
+        raise Refused(
+            "decimal must be '.' or ',', separator and escape one character each, and header_line counts from 1."
+        )
+    reader = _Reader(separator, header_line, names, quoting, escape, encoding)
 
     def parse(texts: Callable[[], text.Texts], faults: text.Faults) -> Iterator[tuple[str, pa.Table]]:
         tallies: dict[str, cells.Tally] = {}
@@ -48,6 +58,9 @@ def read(
         for name, value in fill.items():
             if tallies and not tallies[name := find_name(name, list(tallies), files.root)].cells:
                 given.setdefault(name, type(value))
+        if any(tally.has_decimal_commas for tally in tallies.values()):
+            for tally in tallies.values():
+                tally.points_are_doubtful = True
         forms = dict.fromkeys(tallies, "text")
         for name, tally in tallies.items():
             try:
@@ -70,6 +83,8 @@ class _Reader:
     separator: str | None
     header_line: int | None
     names: Sequence[str] | None
+    quoting: bool
+    escape: str | None
     encoding: str
 
     def tables(self, texts: text.Texts, wanted: Sequence[str] | None) -> Iterator[tuple[str, Header, int, pa.Table]]:
@@ -83,7 +98,7 @@ class _Reader:
                 if not header:
                     continue
                 at, places = 1, None
-                for table in _cells(chain(start.split("\n", header.lines)[header.lines :], chunks), path, header):
+                for table in _cells(chain(start.split("\n", header.lines)[header.lines :], chunks), path, header, self):
                     if places is None:
                         places = _places(header.names, wanted, path)
                         first, spelling = first or path, spelling or {text.fold(name): name for name in places}
@@ -104,13 +119,14 @@ class _Reader:
     def _header(self, start: str, path: str) -> Header | None:
         if "\0" in start[:100]:
             raise text.not_in(self.encoding, path, "it holds zero bytes")
-        header = find_header(start, path, self.separator, self.header_line, named=bool(self.names))
+        dialect = {"quoting": csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE, "escapechar": self.escape}
+        header = find_header(start, path, self.separator, self.header_line, bool(self.names), dialect)
         if header and self.names:
             return Header(header.separator, list(self.names), self.header_line or header.lines)
         return header
 
 
-def _cells(chunks: Iterator[str], path: str, header: Header) -> Iterator[pa.Table]:
+def _cells(chunks: Iterator[str], path: str, header: Header, reader: _Reader) -> Iterator[pa.Table]:
     """The rows that are not empty."""
     wrong: list[Any] = []
 
@@ -122,8 +138,11 @@ def _cells(chunks: Iterator[str], path: str, header: Header) -> Iterator[pa.Tabl
 
     numbers = [str(i) for i in range(len(header.names))]
     parsing = ParseOptions(delimiter=header.separator, newlines_in_values=True, invalid_row_handler=on_wrong_width)
+    parsing.quote_char, parsing.escape_char = reader.quoting and '"', reader.escape or False
     converting = ConvertOptions(column_types=dict.fromkeys(numbers, pa.string()))
-    for data in filter(None, map(str.encode, _whole_rows(chunks, path, header))):
+    for data in filter(
+        None, map(str.encode, _whole_rows(chunks, path, header, reader.escape) if reader.quoting else chunks)
+    ):
         reading = ReadOptions(column_names=numbers, block_size=len(data) + 1, use_threads=False)
         try:
             table = read_csv(pa.py_buffer(data), reading, parsing, converting)
@@ -135,22 +154,26 @@ def _cells(chunks: Iterator[str], path: str, header: Header) -> Iterator[pa.Tabl
                 f"{header.separator!r} between them: {wrong[0].text[:100]!r}. Correct the row, quote cells "
                 "that hold the separator, or give separator= or header_line=."
             ) from None
-        if not pc.all(_is_filled(table[0])).as_py():
+        if len(numbers) == 1:  # Arrow has passed over empty lines, so this is a missing value, written as "".
+            table = table.filter(pc.or_(_is_filled(table[0]), pc.equal(table[0], "")))
+        elif not pc.all(_is_filled(table[0])).as_py():
             table = table.filter(reduce(pc.or_, map(_is_filled, table.columns)))
         if len(table):
             yield table
 
 
-def _whole_rows(chunks: Iterator[str], path: str, header: Header) -> Iterator[str]:
+def _whole_rows(chunks: Iterator[str], path: str, header: Header, escape: str | None) -> Iterator[str]:
     """A quoted cell may hold line ends, so a chunk must not end inside one.
 
-    Arrow takes a quote that is never closed, or closed in mid-cell, to hold all the rows up to the next one.
+    Arrow takes a stray quote to hold all the rows up to the next one, and drops those that end in mid-cell.
     """
-    separator = re.escape(header.separator)
+    separator, mark = re.escape(header.separator), re.escape(escape or "")
     edge = f"[^{separator}\n" + " " * header.spaced + "]"
-    quoted = r'"[^"]*+(?:""[^"]*+)*+"'
-    one_line = r'"[^"\n]*+(?:""[^"\n]*+)*+"'
-    sound = re.compile(rf'(?:[^"]++|(?<={edge})"|{one_line}|{quoted}(?!{edge}))*+')
+    escaped = f"{mark}." if escape else "(?!)"
+    quoted = f'"(?:[^"{mark}]++|""|{escaped})*+"'
+    # Tab-separated files often quote nothing. A cell with both tabs and line ends is then several rows.
+    rows = r'(?!"(?=[^"]*\t)[^"]*\n)' if header.separator == "\t" else ""
+    sound = re.compile(f'(?s)(?:[^"{mark}]++|{escaped}|(?<={edge})"|{rows}{quoted}(?= *(?:[{separator}\n]|$)))*+')
     held, end = "", 0
     for chunk in chunks:
         held += chunk
@@ -160,12 +183,12 @@ def _whole_rows(chunks: Iterator[str], path: str, header: Header) -> Iterator[st
             # Arrow has no option for this, and sees a quote only at the very start of a cell.
             yield re.sub(f"({quoted})|({separator}) +", r"\1\2", held) if header.spaced else held
             held, end = "", 0
-        elif re.match(quoted, held[end:]) or len(held) - end > text.MOST_LINE_BYTES:
+        elif re.match(f"(?s){quoted}", held[end:]) or len(held) - end > text.MOST_LINE_BYTES:
             break
     if held:
         raise Refused(
             f"{path} has a quote that is not closed at the end of its cell: {held[end : end + 60]!r}. "
-            "Close it, or double it and quote the cell if it is part of the text."
+            "Correct it, or give quoting=False if quotes are plain text there, or escape= if a mark comes before them."
         )
 
 

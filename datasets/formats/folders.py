@@ -17,6 +17,7 @@ from lockstep.datasets.source import checksum
 
 # Reading every file before the first step would take as long as an epoch.
 _MOST_BYTES_TO_CHECK = 1 << 30
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 class Folder(Encoded):
@@ -29,11 +30,18 @@ class Folder(Encoded):
             unicodedata.normalize("NFC", files.relative(file) or file.path.rpartition("/")[2]) for file in files.found
         ]
         self._block: Block = {"path": _strings([path.encode(errors="replace") for path in paths])}
-        folders = [path.partition("/")[0] for path in paths if "/" in path]
+        below = paths
+        while len({path.partition("/")[0] for path in below}) == 1 and all(path.count("/") > 1 for path in below):
+            below = [path.partition("/")[2] for path in below]  # One folder that holds all is no class.
+        folders = [path.partition("/")[0] for path in below if "/" in path]
+        if classes is None and len(found := {f.lower() for f in set(folders)}) > 1 and found <= _SPLITS:
+            raise Refused(
+                f"{files.root} holds {sorted(set(folders))}, which would be its classes. Read each by itself."
+            )
         self.classes: dict[str, list[str]] = {}
         if folders:
             if len(folders) < len(paths):
-                stray = next(file.path for file, path in zip(files.found, paths, strict=True) if "/" not in path)
+                stray = next(file.path for file, path in zip(files.found, below, strict=True) if "/" not in path)
                 raise Refused(f"{stray} is in no class's folder, as the other files are. Move it, or use a glob.")
             self.classes["label"] = choose_classes(set(folders), classes, files.root)
             numbers = {folder: number for number, folder in enumerate(self.classes["label"])}
@@ -58,8 +66,9 @@ class Folder(Encoded):
         files = [self._files.found[row] for row in rows.tolist()]
         for file in files:
             cols.check_row_size(file.size, file.path)
-        paths = [file.path for file in files]
-        return zip(paths, self._files.each(self._files.read_bytes, paths), strict=True)
+        return self._files.each(
+            lambda file: (file.path, self._files.read_bytes(file.path) if file.size else b""), files
+        )
 
 
 class Images(Folder):

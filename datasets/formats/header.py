@@ -6,13 +6,14 @@ import re
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lockstep.datasets.errors import Refused
 
 _SEPARATORS = ",;\t|"
 _ROWS_TO_LOOK_AT = 100
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_MOST_TITLE_ROWS = 10
+_VALUE = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|true|false|na|n/a|nan|null", re.IGNORECASE)
 
 
 class Header(NamedTuple):
@@ -30,14 +31,18 @@ class _Row(NamedTuple):
     line: int
 
 
-def find_header(start: str, path: str, separator: str | None, line: int | None, named: bool) -> Header | None:
+def find_header(
+    start: str, path: str, separator: str | None, line: int | None, named: bool, dialect: dict[str, Any]
+) -> Header | None:
     """None if the file has no row. With `named`, the user gave the names, and the file has no header."""
     skipped = line - 1 if line else 0
     if not line and (hint := re.match(r'"?sep=(.)"?\n', start)):  # Excel's way of saying it.
         separator, skipped = separator or hint[1], 1
     body = "".join(start.split("\n", skipped)[skipped:])
-    likely = "\t" if ".tsv" in path.lower() or ".tab" in path.lower() else ","
-    parses = {sep: _rows(body, sep) for sep in ([separator] if separator else dict.fromkeys(likely + _SEPARATORS))}
+    likely = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", path.lower()) else ","
+    parses = {
+        sep: _rows(body, sep, dialect) for sep in ([separator] if separator else dict.fromkeys(likely + _SEPARATORS))
+    }
     separator = max(parses, key=lambda sep: _fit(parses[sep], sep))
     rows = parses[separator]
     if not rows:
@@ -45,19 +50,21 @@ def find_header(start: str, path: str, separator: str | None, line: int | None, 
     if named:
         return Header(separator, [""] * len(rows[0].cells), skipped)
 
-    at = 0 if line else _header_row(rows)
-    names = [cell.strip() for cell in rows[at].cells]
-    if not line:
-        _check(names, rows[:at], rows[at + 1 :], path, rows[at].line + skipped, skipped)
+    at, names = (0, rows[0].cells) if line else _choose(rows, separator == likely or len(parses) == 1, path, skipped)
     written = body.split("\n")[rows[at].line - 1]
     spaced = 0 < written.count(separator) == written.count(f"{separator} ")
-    return Header(separator, names, rows[at].line + skipped, spaced)
+    return Header(separator, [name.strip() for name in names], rows[at].line + skipped, spaced)
 
 
-def _rows(text: str, separator: str) -> list[_Row]:
+def _rows(text: str, separator: str, dialect: dict[str, Any]) -> list[_Row]:
     """The first rows that are not empty, each with the line on which it ends."""
     rows: list[_Row] = []
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        skipinitialspace=True,
+        **dialect,
+    )
     with suppress(csv.Error):  # A very long cell ends the look.
         for cells in islice(filter(lambda cells: any(map(str.strip, cells)), reader), _ROWS_TO_LOOK_AT):
             rows.append(_Row(cells, reader.line_num))
@@ -79,37 +86,59 @@ def _fit(rows: list[_Row], separator: str) -> tuple[float, int]:
     return len(fitting) / len(rows) - 0.25 * left_over, width
 
 
-def _header_row(rows: list[_Row]) -> int:
-    """The first row that names every column with data. A title leaves some empty, and so may an index."""
+def _choose(rows: list[_Row], usual_separator: bool, path: str, skipped: int) -> tuple[int, list[str]]:
+    """The header's place and names. Whatever may be data is neither taken for it nor passed over as a title."""
     width = _width(rows)
-    used = sorted({i for row in rows if len(row.cells) == width for i in _filled(row)})
-    whole = (at for at, row in enumerate(rows) if len(row.cells) == width and _filled(row) in (used, used[1:]))
-    at = next((at for at in whole if _filled(rows[at]) == used or used[0] == 0), len(rows))
-    partial = next((at for at, row in enumerate(rows) if len(row.cells) == width and len(_filled(row)) > 1), 0)
-    return partial if at == len(rows) or any(_NUMBER.fullmatch(cell.strip()) for cell in rows[at].cells) else at
+    wide = [at for at, row in enumerate(rows) if len(row.cells) == width]
+    used = sorted({i for at in wide for i in _filled(rows[at])})
+    # An index column has no name. A title leaves more columns than that empty.
+    whole = [at for at in wide if {0, *_filled(rows[at])} >= set(used) and _filled(rows[at])[-1:] == used[-1:]]
+    at = next((at for at in wide if len(_filled(rows[at])) > 1 or at in whole), wide[0])
+    if whole and at < whole[0] <= _MOST_TITLE_ROWS:
+        places = _over_values(rows, whole[0])
+        if places and not any(
+            _is_value(rows[above].cells[i]) for above in wide[: wide.index(whole[0]) + 1] for i in places
+        ):
+            at = whole[0]
+
+    names, places = rows[at].cells, _over_values(rows, at)
+    values = [names[i].strip() for i in places if _is_value(names[i])]
+    # pandas numbers the columns of an array.
+    counted = values == [str(i) for i in range(len(values))] and (len(values) > 1 or not names[0].strip())
+    is_data = (len(values) == len(places) > 0 and not counted) or (at == len(rows) - 1 and all(map(_is_value, names)))
+    if is_data and at == 1 and len(rows[0].cells) == width - 1 and (usual_separator and width > 2):
+        return 0, ["", *rows[0].cells]  # R leaves out the cell above the index.
+    if is_data:
+        raise Refused(
+            f"{path} seems to have no header: line {rows[at].line + skipped} holds {', '.join(names[:4])[:100]}. "
+            "Give names=[...] if it has none. Otherwise give its header_line=, and perhaps separator=."
+        )
+    if not places:  # With only text below it, a header looks like any row.
+        doubtful = [row for row in rows[:at] if len(_filled(row)) >= max(2, width - 1)]
+        if at == 1 and rows[1].line == rows[0].line + 1 and len(rows[0].cells) == 1:
+            is_one_word = " " not in rows[0].cells[0].strip()
+            doubtful += [rows[0]] * (is_one_word and (width == 2 or not usual_separator))
+        if doubtful or (names[0].strip().endswith(":") and at + 1 < len(rows)):
+            first, second = (doubtful[0], rows[at]) if doubtful else rows[at : at + 2]
+            raise Refused(
+                f"The header of {path} could be line {first.line + skipped} or line {second.line + skipped}. "
+                "Say which with header_line=, and give separator= if it has one column."
+            )
+    return at, names
 
 
 def _filled(row: _Row) -> list[int]:
     return [i for i, cell in enumerate(row.cells) if cell.strip()]
 
 
-def _check(names: list[str], above: list[_Row], below: list[_Row], path: str, line: int, skipped: int) -> None:
-    """Refuse a header that may be data, since that row, or one above it, would be lost."""
-    columns = [[row.cells[i].strip() for row in below if i < len(row.cells)] for i in range(len(names))]
-    over_numbers = [
-        name
-        for name, cells in zip(names, columns, strict=True)
-        if name and any(cells) and all(_NUMBER.fullmatch(cell) for cell in cells if cell)
-    ]
-    numbers = [name for name in over_numbers if _NUMBER.fullmatch(name)]
-    counted = len(numbers) > 1 and numbers == [str(i) for i in range(len(numbers))]  # As pandas names an array's.
-    if (numbers and numbers == over_numbers and not counted) or (not below and all(map(_NUMBER.fullmatch, names))):
-        raise Refused(
-            f"{path} seems to have no header: line {line} holds {', '.join(names[:4])[:100]}. "
-            f"Give names=[...] if that is data, or header_line={line} if it is the header."
-        )
-    for row in above:
-        if not over_numbers and len(_filled(row)) >= max(2, len(names) - 1):
-            raise Refused(
-                f"The header of {path} could be line {row.line + skipped} or line {line}. Say which with header_line=."
-            )
+def _is_value(cell: str) -> bool:
+    return bool(_VALUE.fullmatch(cell.strip()))
+
+
+def _over_values(rows: list[_Row], at: int) -> list[int]:
+    """The places where a row has a cell, and the rows below it have only numbers or truth values."""
+    columns = {
+        i: [row.cells[i] for row in rows[at + 1 :] if row.cells[i : i + 1] != [""] and i < len(row.cells)]
+        for i in _filled(rows[at])
+    }
+    return [i for i, cells in columns.items() if cells and all(map(_is_value, cells))]

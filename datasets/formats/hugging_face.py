@@ -1,5 +1,6 @@
 """A Hugging Face data set. Its files stay mapped, and are not copied."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ class HuggingFace(Encoded):
         channels: int = 3,
         rate: int | None = None,
     ) -> None:
-        self.names = list(dataset.format["columns"] or dataset.column_names)
+        self.names = list(dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"])
         self._dataset, self._fill, self.rows = dataset.with_format("arrow"), fill, len(dataset)
         features = {name: dataset.features[name] for name in self.names}
         self.classes = {name: list(f.names) for name, f in features.items() if type(f).__name__ == "ClassLabel"}
@@ -67,5 +68,7 @@ class HuggingFace(Encoded):
 
     def _encoded(self, name: str, rows: np.ndarray) -> Iterator[tuple[str, bytes]]:
         for row, value in zip(rows.tolist(), self._table([name], rows)[name].to_pylist(), strict=True):
-            data = value and (value["bytes"] or Path(value["path"]).read_bytes())
-            yield f"{name!r} in row {row} of {_WHERE}", data or b""
+            data = value and value["bytes"]
+            if value and not data and os.path.isfile(value["path"] or ""):
+                data = Path(value["path"]).read_bytes()
+            yield f"{(value and value['path']) or name!r} in row {row} of {_WHERE}", data or b""

@@ -14,6 +14,8 @@ from lockstep.datasets.files import Files
 from lockstep.datasets.formats import text
 from lockstep.datasets.source import Source
 
+_LONG = re.compile(r": *-?\d{19,} *[,}]")
+
 
 def read(
     files: Files, *, columns: Sequence[str] | None = None, fill: Mapping[str, Any] = {}, encoding: str = "utf-8-sig"
@@ -59,8 +61,12 @@ def _table(chunk: str, options: pyarrow.json.ParseOptions | None = None) -> pa.T
 
 
 def _types(chunk: str, path: str, first_line: int, faults: text.Faults) -> dict[str, pa.DataType]:
+    cause = None
     try:
-        return {field.name: _plain(field.type) for field in _table(chunk).schema}
+        types = {field.name: _plain(field.type) for field in _table(chunk).schema}
+        # Arrow would round a whole number that is beyond 64 bits.
+        if not any("double" in str(kind) for kind in types.values()) or not _LONG.search(chunk):
+            return types
     except pa.ArrowInvalid as error:
         cause = error
     # Arrow names neither the line nor, always, the column.
@@ -80,11 +86,13 @@ def _types(chunk: str, path: str, first_line: int, faults: text.Faults) -> dict[
                 values.setdefault(name, []).append(value)
     types, before = {}, len(faults)
     for name, own in values.items():
+        if any(type(value) is int and not -(2**63) <= value < 2**63 for value in own):
+            faults.setdefault(name, f"Column {name!r} of {path} has a whole number beyond 64 bits. Quote it.")
         try:
             types[name] = _plain(_table("\n".join(json.dumps({name: value}) for value in own)).schema[0].type)
         except pa.ArrowInvalid as error:
             faults.setdefault(name, _mixed(name, path, str(error).partition(") ")[2].partition(" in row")[0]))
-    if len(types) == len(values) and len(faults) == before:
+    if cause and len(types) == len(values) and len(faults) == before:
         raise _unreadable(path, cause)
     return types
 

@@ -47,6 +47,11 @@ class Npy(Source):
         counts = {name: int(starts[-1]) for name, starts in self._starts.items()}
         if len(set(counts.values())) > 1:
             raise Refused(f"The columns in {files.root} differ in length: {counts}. Choose some with columns=[...].")
+        shards = {name: [re.findall(r"\d+", a.path)[-1:] for a in own] for name, own in self._arrays.items()}
+        if len({tuple(int(n) for ns in own for n in ns) for own in shards.values() if len(own) > 1}) > 1:
+            raise Refused(
+                f"The files of the columns in {files.root} are numbered differently, so rows may not pair up."
+            )
         self.rows = max(counts.values(), default=0)
         self._describe()
 

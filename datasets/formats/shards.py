@@ -4,7 +4,7 @@ import io
 import json
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +17,7 @@ from lockstep.datasets.files import Files, read_spans
 from lockstep.datasets.formats.decoders import AUDIO_SUFFIXES, IMAGE_SUFFIXES, ImageDecoder
 from lockstep.datasets.formats.encoded import Decoder, Encoded
 from lockstep.datasets.rows import block_of
+from lockstep.datasets.scanning import find_name
 from lockstep.datasets.source import checksum
 from lockstep.datasets.spool import spooled
 
@@ -36,13 +37,14 @@ class Shards(Encoded):
         self,
         files: Files,
         *,
+        columns: Sequence[str] | None = None,
         size: int | tuple[int, int] | None = None,
         channels: int = 3,
         rate: int | None = None,
         skip_bad: bool = False,
     ) -> None:
-        self._files = files
-        self._key = checksum(files.checksum(), [file.size for file in files.found], skip_bad)
+        self._files, self._wanted = files, columns
+        self._key = checksum(files.checksum(), [file.size for file in files.found], columns, skip_bad)
         self._index = spooled(f"shards {self._key}", lambda facts: self._make_index(facts, skip_bad))
         self.skipped: int = self._index.facts["skipped"]
         self.rows, self.local = self._index.rows, files.local or self._index.local
@@ -56,6 +58,7 @@ class Shards(Encoded):
             else:
                 decoders[name] = self._audio_decoder(name, rate) if kind == "audio" else _PLAIN.get(kind, bytes)
         self._decoders, self._settings = decoders, (size, channels, rate)
+        self.names = [find_name(name, self.names, files.root) for name in columns] if columns else self.names
         self.shapes_known = "npy" not in suffixes.values()
         self._measure()
 
@@ -83,7 +86,7 @@ class Shards(Encoded):
         rows = []
         for shard, file in enumerate(self._files.found):
             try:
-                for key, members in self._samples(file.path) if file.size else ():
+                for key, members in self._samples(file.path):
                     facts["suffixes"] = facts["suffixes"] or {name: member[0] for name, member in members.items()}
                     if members.keys() == facts["suffixes"].keys():
                         row: dict[str, Any] = {"key": key, "shard": shard}
@@ -117,7 +120,8 @@ class Shards(Encoded):
                 name = _COLUMNS.get(extension, extension)
                 if name in members or name == "key":
                     raise Refused(f"{key!r} in {path} has two members for the column {name!r}. Rename one.")
-                members[name] = (extension.rpartition(".")[2], span, data)
+                if not self._wanted or name in self._wanted:
+                    members[name] = (extension.rpartition(".")[2], span, data)
             yield key, members
 
     def _members(self, path: str) -> Iterator[tuple[str, str, tuple[int, int], bytes]]:
@@ -130,7 +134,7 @@ class Shards(Encoded):
                     tar.members.clear()  # type: ignore[attr-defined]
                     folder, slash, name = member.name.removeprefix("./").rpartition("/")
                     stem, _, extension = name.partition(".")
-                    if stem and extension and not member.isdir():
+                    if stem and extension and not member.isdir() and stem not in ("README", "LICENSE"):
                         cols.check_row_size(member.size, f"{member.name} in {path}")
                         if not member.isfile() or member.issparse():
                             raise Refused(f"{member.name} in {path} is a link or sparse. Store plain files.")

@@ -95,7 +95,9 @@ class Tabular(Source):
         self._fields = self._fields or fields
         for name in sorted(fields.keys() | self._fields.keys()):
             here, before = _describe(fields.get(name)), _describe(self._fields.get(name))
-            if here != before:
+            if {here, before} == {"null", "large_string"}:  # As pandas writes a file whose strings are all missing.
+                self._fields[name] = fields[name] if before == "null" else self._fields[name]
+            elif here != before:
                 raise Refused(
                     f"Column {name!r} is {here} in {path}, but {before} in {first}. "
                     "Write the files alike, or leave the column out with columns=[...]."

@@ -21,6 +21,7 @@ MOST_LINE_BYTES = 16 << 20
 
 _SMALL_FILE_BYTES = 256 << 10
 _MANY_FILES = 100
+_CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 
 Faults = dict[str, str]
 Texts = Iterator[tuple[str, AbstractContextManager[TextIO]]]
@@ -32,7 +33,7 @@ Parse = Callable[[Callable[[], Texts], Faults], Iterable[tuple[str, pa.Table]]]
 def _opened(files: Files, path: str, encoding: str, what: str) -> Iterator[TextIO]:
     """The text, uncompressed as its suffix says, with every line ended by a line feed."""
     try:
-        with files.filesystem.open_input_stream(path) as stream:
+        with files.filesystem.open_input_stream(path, _CODECS.get(path.lower().rpartition(".")[2])) as stream:
             yield io.TextIOWrapper(stream, encoding)
     except UnicodeError as error:
         raise not_in(encoding, path, error) from None
