@@ -19,7 +19,7 @@ from PIL import Image
 
 JPEGS = 3000
 CORES = len(os.sched_getaffinity(0))
-LOADERS = [f"torch {workers}" for workers in sorted({0, CORES // 2, CORES - 1, CORES, min(2 * CORES, CORES + 4)})]
+LOADERS = [f"torch {workers}" for workers in sorted({0, max(2, CORES // 2), CORES, min(2 * CORES, CORES + 4)})]
 
 # For each kind: Lockstep's way, and each peer with the settings of which its best counts.
 KINDS = {

@@ -1,4 +1,4 @@
-"""What streaming promises besides speed: bounded memory, a good shuffle, and planning that grows linearly."""
+"""What streaming promises besides speed: bounded memory, a share of the bytes, a good shuffle, and linear planning."""
 
 import io
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import redirect_stdout, suppress
 from statistics import mean
 
@@ -19,7 +20,8 @@ from models import MLP
 from PIL import Image
 
 import lockstep as ls
-from lockstep.datasets.splits import as_splits
+from lockstep.datasets.feed import Here, Seat, open_feeds
+from lockstep.datasets.splits import as_splits, make_readable
 
 
 class Fashion(ls.Trainer):
@@ -100,6 +102,27 @@ def _peak(process):
     return peak
 
 
+def share(folder):
+    """The bytes that each of 4 ranks reads from the files in an epoch, and from its last step on."""
+    x = np.random.RandomState(0).randint(256, size=(200_000, 1000), dtype=np.uint8)
+    np.save(folder / "fine.npy", x)
+    table = pa.table({"x": pa.array(x.view("V1000")[:, 0].tolist())})
+    pq.write_table(table, folder / "fine.parquet", 40, use_dictionary=False, write_statistics=False)
+    print("\n| Files | Window | Each rank in an epoch | A rank that resumes at the last step |\n|---|---|---|---|")
+    for name, window in (("fine.npy", 20_000), ("fine.parquet", 100_000)):
+        splits = make_readable(as_splits({"train": ls.read(folder / name, window=window)})[0])
+        order = splits["train"].order(128, 0)
+        shares = []
+        for rank, first in [*((rank, 0) for rank in range(4)), (0, order.steps_per_epoch - 1)]:
+            feed = open_feeds(splits, Here(splits), Seat(32, rank, 4), 0, torch.device("cpu"))["train"]
+            before = psutil.Process().io_counters().read_chars
+            deque(feed.steps(order, first, order.steps_per_epoch), 0)
+            shares.append(
+                f"{(psutil.Process().io_counters().read_chars - before) / (folder / name).stat().st_size:.1%}"
+            )
+        print(f"| {name[4:]} | {window / len(x):.0%} | {', '.join(shares[:4])} | {shares[4]} |", flush=True)
+
+
 def shuffle(folder):
     """Accuracy after 4 epochs on files sorted by class."""
     table = pq.read_table(folder / "train").sort_by("y")
@@ -117,7 +140,7 @@ def shuffle(folder):
         print(f"| {f'{window:,} rows' if window else 'all rows'} | {mean(accuracies):.3f} | {each} |", flush=True)
 
 
-CHECKS = {"files": files, "memory": memory, "shuffle": shuffle}
+CHECKS = {"files": files, "memory": memory, "share": share, "shuffle": shuffle}
 
 if __name__ == "__main__":
     ls.main(Fashion)

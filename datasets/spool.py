@@ -14,10 +14,12 @@ from lockstep.datasets.columns import Block, Kind, Kinds
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.locations import is_local
 from lockstep.datasets.source import Source, by_part, checksum
+from lockstep.datasets.threads import in_threads
 
 Manifest = dict[str, Any]
 
 _REMOTE_BATCH_BYTES = 512 << 10
+_FILES_AT_ONCE = 16
 
 
 class Spool(Source):
@@ -45,14 +47,20 @@ class Spool(Source):
 
     def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
         kinds = {name: self._kinds[name] for name in self.names}
-        for number, own in by_part(self._starts, rows):
+
+        def read_part(part: tuple[int, np.ndarray]) -> list[Block]:
             try:
-                for batch, wanted in self._batches(number, own):
-                    yield columns.conform(columns.pick(arrow.from_stored(batch.select(self.names)), wanted), kinds)
+                return [
+                    columns.conform(columns.pick(arrow.from_stored(batch.select(self.names)), wanted), kinds)
+                    for batch, wanted in self._batches(*part)
+                ]
             except (pa.ArrowException, OSError) as error:
-                raise Refused(
-                    f"{self._path(number)} of the cache cannot be read: {error}. Delete its folder."
-                ) from None
+                raise Refused(f"The cache's {self._path(part[0])} cannot be read: {error}. Delete it.") from None
+
+        parts = by_part(self._starts, rows)
+        return chain.from_iterable(
+            map(read_part, parts) if self.local else in_threads(read_part, parts, _FILES_AT_ONCE)
+        )
 
     def fingerprint(self) -> str:
         return checksum([(name, str(self._kinds.get(name)), self._manifest["sums"].get(name)) for name in self.names])

@@ -71,7 +71,7 @@ class Spreader:
         self._function = function
         self._processes: Processes | None = processes
         self._crew: Crew | None = None
-        self._saving: float | None = None
+        self._saving = 0.0
         self._cost = 0.0
 
     def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
@@ -80,15 +80,14 @@ class Spreader:
         since = time.perf_counter()
         try:
             for task in tasks:
-                if pending and (not self._crew or len(pending) >= TASKS_AHEAD * self._crew.size):
-                    done = [self._collect(*pending.popleft()) for _ in range(1 if self._crew else len(pending))]
-                else:
-                    done = []
+                done = []
+                # After a failure the crew is gone, and what it still had comes first.
+                while len(pending) >= (TASKS_AHEAD * self._crew.size if self._crew else 1):
+                    done.append(self._collect(*pending.popleft()))
                 if self._crew:
                     pending.append((task, self._crew.submit(task)))
                 else:
-                    yield from done
-                    done = [self._try_here(task, since)]
+                    done.append(self._try_here(task, since))
                     since = time.perf_counter()
                 yield from done
             while pending:
@@ -121,10 +120,10 @@ class Spreader:
         ended = time.perf_counter()
         if self._processes:
             gain = ended - began - self._processes.least_share * (ended - since)
-            if gain > _SECONDS_A_TASK and self._saving is not None:
+            if gain > _SECONDS_A_TASK:
                 self._cost = self._cost or _cost_to_send((task, result))
-            # The first call may be slow for once, with imports to make.
-            self._saving = 0.0 if self._saving is None else max(0.0, self._saving + gain - self._cost)
+            # One slow call proves nothing: it may have made imports, or met the garbage collector.
+            self._saving = max(0.0, self._saving + min(gain - self._cost, 0.4 * self._processes.seconds_to_start))
             if self._saving > self._processes.seconds_to_start:
                 self.start_crew()
         return result

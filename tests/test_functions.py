@@ -277,6 +277,9 @@ def test_an_error_in_another_process_is_raised_as_itself_and_a_crash_is_named():
 
     with pytest.raises(KeyError, match="mine"):
         ls.data(NUMBERS).map(slow(lambda: {}["mine"]))
+    here = os.getpid()
+    only_here = ls.data({"id": np.arange(60)}).map(slow(lambda: {"id": 9 // (os.getpid() == here)}))
+    assert lists(only_here)["id"] == list(range(60))
     with pytest.raises(ls.RunFailed, match="SIGKILL"):
         ls.data(NUMBERS).map(slow(lambda: os.kill(os.getpid(), 9)))
 

@@ -31,17 +31,18 @@ class Encoded(Source):
         """The columns that need no decoding. It may give some that are not selected."""
 
     @abstractmethod
-    def _encoded(self, name: str, rows: np.ndarray) -> Iterator[tuple[str, bytes]]:
-        """For each row: what to call it in a message, and its bytes."""
+    def _encoded(self, names: list[str], rows: np.ndarray) -> Iterator[tuple[str, str, bytes]]:
+        """For each value, in order of row within a column: its column, what to call it in a message, and its bytes."""
 
     def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
         step = max(1, min(columns.BLOCK_BYTES // self.row_bytes, 4096))
         for start in range(0, len(rows), step):
             own = rows[start : start + step]
             block = self._plain(own)
-            for name in self._decoders.keys() & self.names:
-                values = [_decode(self._decoders[name], *pair) for pair in self._encoded(name, own)]
-                block[name] = column_of(values, f"Column {name!r}")
+            values: dict[str, list[Any]] = {name: [] for name in self.names if name in self._decoders}
+            for name, what, data in self._encoded(list(values), own) if values else ():
+                values[name].append(_decode(self._decoders[name], what, data))
+            block |= {name: column_of(column, f"Column {name!r}") for name, column in values.items()}
             yield {name: block[name] for name in self.names}
 
     def select(self, names: Sequence[str]) -> Self:
@@ -66,7 +67,7 @@ class Encoded(Source):
                 raise Refused(f"rate={rate!r} is not valid. Give samples a second, like 16000.")
             return AudioDecoder(rate, resample=True)
         for row in range(self.rows):
-            with suppress(ValueError), open_sound(next(self._encoded(name, np.array([row])))[1]) as sound:
+            with suppress(ValueError), open_sound(next(self._encoded([name], np.array([row])))[2]) as sound:
                 return AudioDecoder(sound.samplerate, resample=False)
         return AudioDecoder(1, resample=False)
 

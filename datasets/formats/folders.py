@@ -9,7 +9,7 @@ import pyarrow as pa
 from lockstep.datasets import columns as cols
 from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import Refused
-from lockstep.datasets.files import Files
+from lockstep.datasets.files import File, Files
 from lockstep.datasets.formats.decoders import ImageDecoder
 from lockstep.datasets.formats.encoded import Encoded
 from lockstep.datasets.labels import choose_classes
@@ -62,13 +62,12 @@ class Folder(Encoded):
     def _plain(self, rows: np.ndarray) -> Block:
         return dict(cols.pick(self._block, rows))
 
-    def _encoded(self, name: str, rows: np.ndarray) -> Iterator[tuple[str, bytes]]:
-        files = [self._files.found[row] for row in rows.tolist()]
-        for file in files:
+    def _encoded(self, names: list[str], rows: np.ndarray) -> Iterator[tuple[str, str, bytes]]:
+        def read(file: File) -> tuple[str, str, bytes]:
             cols.check_row_size(file.size, file.path)
-        return self._files.each(
-            lambda file: (file.path, self._files.read_bytes(file.path) if file.size else b""), files
-        )
+            return names[0], file.path, self._files.read_bytes(file.path) if file.size else b""
+
+        return self._files.each(read, [self._files.found[row] for row in rows.tolist()])
 
 
 class Images(Folder):

@@ -43,13 +43,12 @@ class HuggingFace(Encoded):
 
     def fingerprint(self) -> str:
         # The library's own fingerprint is random after a function that it cannot hash, and misses changed files.
-        total = columns.Checksum()
+        total, encoded = columns.Checksum(), [name for name in self.names if name in self._decoders]
         for piece in self.pieces(range(self.rows)):
             rows = np.arange(piece.start, piece.stop)
             total.add(self._plain(rows))
-            for name in self._decoders.keys() & self.names:
-                for _, data in self._encoded(name, rows):
-                    total.add({name: np.frombuffer(data, np.uint8)[None]})
+            for name, _, data in self._encoded(encoded, rows) if encoded else ():
+                total.add({name: np.frombuffer(data, np.uint8)[None]})
         return checksum(str(total), self.names, self._decoders)
 
     def _measure(self) -> None:
@@ -66,9 +65,10 @@ class HuggingFace(Encoded):
         batches = self._table(names, rows).combine_chunks().to_batches() if names else []
         return columns.join([arrow.from_arrow(batch, _WHERE, self._fill) for batch in batches]) if names else {}
 
-    def _encoded(self, name: str, rows: np.ndarray) -> Iterator[tuple[str, bytes]]:
-        for row, value in zip(rows.tolist(), self._table([name], rows)[name].to_pylist(), strict=True):
-            data = value and value["bytes"]
-            if value and not data and os.path.isfile(value["path"] or ""):
-                data = Path(value["path"]).read_bytes()
-            yield f"{(value and value['path']) or name!r} in row {row} of {_WHERE}", data or b""
+    def _encoded(self, names: list[str], rows: np.ndarray) -> Iterator[tuple[str, str, bytes]]:
+        for row, values in zip(rows.tolist(), self._table(names, rows).to_pylist(), strict=True):
+            for name, value in values.items():
+                data, path = (value["bytes"], value["path"]) if value else (None, None)
+                if not data and os.path.isfile(path or ""):
+                    data = Path(path or "").read_bytes()
+                yield name, f"{path or name!r} in row {row} of {_WHERE}", data or b""

@@ -5,7 +5,7 @@ import json
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby, product
 from typing import Any
 
 import numpy as np
@@ -68,18 +68,23 @@ class Shards(Encoded):
     def _plain(self, rows: np.ndarray) -> Block:
         return dict(cols.join(list(self._index.select(["key"]).read(rows))))
 
-    def _encoded(self, name: str, rows: np.ndarray) -> Iterator[tuple[str, bytes]]:
-        for block in self._index.select(["key", "shard", f"{name} span", f"{name} bytes"]).read(rows):
-            keys, shards, spans, copies = block.values()
-            for shard in np.unique(shards).tolist():
-                path, own = self._files.found[shard].path, np.flatnonzero(shards == shard)
-                if spans[own[0], 0] < 0:
-                    members = cols.take(copies, own).to_pylist()  # type: ignore[union-attr]
-                else:
-                    with self._files.opened(path, "a tar file") as stream:
-                        members = read_spans(stream, spans[own, 0], spans[own, 1], self._files.local)
-                for key, data in zip(cols.take(keys, own).to_pylist(), members, strict=True):  # type: ignore[union-attr]
-                    yield f"The {name} of {key!r} in {path}", bytes(data)
+    def _encoded(self, names: list[str], rows: np.ndarray) -> Iterator[tuple[str, str, bytes]]:
+        index: Any = cols.join(list(self._index.read(rows)))
+
+        def read(shard: int) -> list[tuple[str, str, bytes]]:
+            path, own = self._files.found[shard].path, np.flatnonzero(index["shard"] == shard)
+            spans = np.concatenate([index[f"{name} span"][own] for name in names])
+            if spans[0, 0] < 0:
+                members = [data for name in names for data in cols.take(index[f"{name} bytes"], own).tolist()]
+            else:
+                order = np.argsort(spans[:, 0])  # All columns at once, since a row's members lie together.
+                with self._files.opened(path, "a tar file") as stream:
+                    found = read_spans(stream, spans[order, 0], spans[order, 1], self._files.local)
+                members = [bytes(found[place]) for place in np.argsort(order).tolist()]
+            places = product(names, cols.take(index["key"], own).tolist())
+            return [(n, f"The {n} of {key!r} in {path}", data) for (n, key), data in zip(places, members, strict=True)]
+
+        return chain.from_iterable(self._files.each(read, np.unique(index["shard"]).tolist()))
 
     def _make_index(self, facts: dict[str, Any], skip_bad: bool) -> Iterator[Block]:
         facts.update(skipped=0, suffixes={})
