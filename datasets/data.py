@@ -111,12 +111,13 @@ class Data:
         loads = self.live.evaluation
         if self.live.training[: len(loads)] != loads:
             raise Refused("A mix of data sets with their own functions cannot be cached. Cache each before mixing.")
+        for_now = "once" if where == "disk" else where
         if loads:
             work = mapping.OfRows(Chain(loads), self.live.any_case, needs_dict=False)
-            source = mapping.mapped(self.source, work, "once" if where == "disk" else where)
+            source = mapping.mapped(self.source, work, for_now)
             source.repeatable = False
         else:
-            source = mapping.mapped(self.source, mapping.as_it_is, where)
+            source = mapping.mapped(self.source, mapping.as_it_is, where if self.source.repeatable else for_now)
         live = replace(self.live, training=self.live.training[len(loads) :], evaluation=())
         return replace(self._with_source(source), live=live)
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch
 from lockstep.datasets import ahead
 
 CPU = torch.device("cpu")
+
+borrowed_seed: ContextVar[int] = ContextVar("borrowed_seed", default=0)
+"""That of the innermost `borrowed`."""
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:
@@ -27,11 +31,13 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 def borrowed(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Seed the generators, and give the caller's own streams back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
+    token = borrowed_seed.set(seed)
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
             seed_all(seed, device)
             yield
     finally:
+        borrowed_seed.reset(token)
         random.setstate(python)
         np.random.set_state(numpy)
 

@@ -21,6 +21,7 @@ from lockstep.datasets.errors import Refused, suggest
 from lockstep.datasets.files import Files
 from lockstep.datasets.formats.decoders import AUDIO_SUFFIXES, IMAGE_SUFFIXES
 from lockstep.datasets.formats.encoded import Encoded
+from lockstep.datasets.generators import borrowed_seed
 from lockstep.datasets.live import INDEX, Item, Live
 from lockstep.datasets.pipeline import Pipeline
 from lockstep.datasets.scanning import find_name
@@ -96,7 +97,7 @@ def adopt(given: Any, where: str, window: int | None = None, options: Mapping[st
     if is_ray := _is(given, "ray.data", "Dataset"):
         return _build(lambda given: Pipeline(given, is_ray, 0), given, "a Ray pipeline", window, options, where)
     if isinstance(given, IterableDataset) or _is(given, "datasets", "IterableDataset"):
-        seed = torch.initial_seed()
+        seed = borrowed_seed.get()
         return _build(lambda given: Pipeline(given, False, seed), given, "an iterable", window, options, where)
     if isinstance(given, torch.utils.data.Dataset) or _is(given, "datasets", "Dataset") or _is_like_dataset(given):
         if not hasattr(given, "__len__"):

@@ -39,9 +39,16 @@ class HuggingFace(Encoded):
             elif type(feature).__name__ == "Audio" and feature.decode:
                 decoders[name] = self._audio_decoder(name, rate or feature.sampling_rate)
         self._decoders = decoders
+        self._fingerprints: dict[tuple[str, ...], str] = {}
         self._measure()
 
     def fingerprint(self) -> str:
+        names = tuple(self.names)
+        if names not in self._fingerprints:
+            self._fingerprints[names] = self._checksum()
+        return self._fingerprints[names]
+
+    def _checksum(self) -> str:
         # The library's own fingerprint is random after a function that it cannot hash, and misses changed files.
         total, encoded = columns.Checksum(), [name for name in self.names if name in self._decoders]
         for piece in self.pieces(range(self.rows)):

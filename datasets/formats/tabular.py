@@ -73,8 +73,10 @@ class Tabular(Source):
                 raise Refused(f"{path} has changed since the run began. Start again once it is written.")
 
     def fingerprint(self) -> str:
-        contents = self._files.checksum(zlib.crc32(ascii(sorted(self.names)).encode()))
-        return checksum(contents, sorted(self._fill.items())) if self._fill else contents
+        # Every selection shares one checksum of the files, which takes a pass over them.
+        contents = self._files.checksum(zlib.crc32(ascii(sorted(self._fields)).encode()))
+        is_as_read = not self._fill and self._fields.keys() == set(self.names)
+        return contents if is_as_read else checksum(contents, sorted(self.names), sorted(self._fill.items()))
 
     def select(self, names: Sequence[str]) -> Self:
         selected = super().select(names)
