@@ -298,6 +298,14 @@ def test_any_tensor_survives_the_way_to_another_process(tensor):
         torch.testing.assert_close(parcels.loads(pickled, [b.raw() for b in buffers or ()]), tensor)
 
 
+def test_a_tensor_received_into_torch_s_memory_keeps_that_storage():
+    """Pinned memory is only kept from reuse, during a copy to the card, through its own storage."""
+    pickled = parcels.dumps(torch.arange(6.0).view(2, 3), buffers := [])
+    room = torch.frombuffer(bytearray(buffers[0].raw()), dtype=torch.uint8).clone()
+    received = parcels.loads(pickled, [room.numpy()])
+    assert received.untyped_storage() is room.untyped_storage() and received.sum(1).tolist() == [3, 12]
+
+
 def test_a_collate_function_gets_rows_and_its_result_is_the_batch():
     data = ls.data({"id": [0, 1], "t": [[1], [2, 3]]}).collate(lambda rows: (torch.cat([r["t"] for r in rows]), 7))
     tokens, seven = stored_rows(data)
