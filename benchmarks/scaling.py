@@ -21,7 +21,7 @@ from PIL import Image
 
 import lockstep as ls
 from lockstep.datasets.feed import Here, Seat, open_feeds
-from lockstep.datasets.splits import as_splits, make_readable
+from lockstep.datasets.splits import as_set, as_split, make_readable
 
 
 class Fashion(ls.Trainer):
@@ -61,7 +61,7 @@ def files(folder):
             for _ in range(2):
                 time.sleep(0.1)
                 began = time.perf_counter()
-                train = as_splits({"train": ls.read(top)})[0]["train"]
+                train = as_split("train", as_set("train", ls.read(top)))
                 train.describe()
                 train.order(128, 0).batch(0)
                 seconds.append(time.perf_counter() - began)
@@ -110,7 +110,7 @@ def share(folder):
     pq.write_table(table, folder / "fine.parquet", 40, use_dictionary=False, write_statistics=False)
     print("\n| Files | Window | Each rank in an epoch | A rank that resumes at the last step |\n|---|---|---|---|")
     for name, window in (("fine.npy", 20_000), ("fine.parquet", 100_000)):
-        splits = make_readable(as_splits({"train": ls.read(folder / name, window=window)})[0])
+        splits = make_readable({"train": as_split("train", ls.read(folder / name, window=window))})
         order = splits["train"].order(128, 0)
         shares = []
         for rank, first in [*((rank, 0) for rank in range(4)), (0, order.steps_per_epoch - 1)]:

@@ -1,8 +1,10 @@
-"""Chooses between the caller's process, an embedded Ray and a cluster, and runs the loop there."""
+"""Chooses between the caller's process, an embedded Ray and a cluster, and runs jobs there."""
 
+import copy
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,20 +13,28 @@ from lockstep.datasets import spreading
 from lockstep.datasets.feed import Here
 from lockstep.datasets.splits import Split
 from lockstep.trainers.group import Group
-from lockstep.trainers.loop import Loop
 from lockstep.trainers.options import Options
-from lockstep.trainers.recorder import Recorder
 from lockstep.trainers.storage import Folder
+from lockstep.trainers.tasks import Rank, Task
 from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.writer import Writer
+
+if TYPE_CHECKING:
+    from lockstep.cluster.supervisor import Supervisor
 
 
-class Launcher:
-    """Made before anything is written or started, so that it refuses early what this machine cannot do."""
+class Launcher(ExitStack):
+    """Made before anything is written or started, so that it refuses early what this machine cannot do.
+
+    Ray and its workers start with the first job that needs them, and stay until this is closed.
+    """
 
     def __init__(self, options: Options) -> None:
+        super().__init__()
         self._options = options
-        self._address = placement.cluster_address()
-        self._local = None if self._address else placement.on_this_machine(options)
+        self._supervisor: Supervisor | None = None
+        self._log: session.Log | None = None
+        self._locate()
 
     @contextmanager
     def preparing(self, trainer_class: type) -> Iterator[None]:
@@ -34,31 +44,64 @@ class Launcher:
             spreading.using(_Cluster(self._address, trainer_class, stack) if self._address else None),
         ):
             yield
+        if not self._supervisor:
+            self._locate()  # build_data may have started Ray.
 
-    def train(self, trainer: Trainer, splits: Mapping[str, Split], recorder: Recorder) -> str | None:
-        """Returns what `Loop.run` did."""
-        local, say = self._local, recorder.display.say
+    def run(
+        self,
+        doing: str,
+        trainer: Trainer,
+        splits: Mapping[str, Split],
+        task: Callable[[], Task],
+        writer: Writer,
+        logs: Folder | None = None,
+    ) -> Any:
+        """What the task returns, or None if a stop was requested. `doing` begins the line that says where."""
+        local, say = self._local, writer.display.say
         if local and local.workers == 1:
-            say(f"Training on {local}, in this process.")
+            say(f"{doing} on {local}, in this process.")
             device = torch.device("cuda", torch.cuda.current_device()) if local.gpus else torch.device("cpu")
-            supply = Here(splits, device)
-            return Loop(trainer, self._options, splits, supply, Group(device), recorder).run(recorder.resume())
+            return task().run(Rank(copy.copy(trainer), splits, Here(splits, device), Group(device), writer))
 
-        with _ray_log(recorder.folder) as log:
+        with self._logging_to(logs):
+            ddp = " with DDP" * (doing == "Training")
             if local:
-                say(f"Training on {local} with DDP, on an embedded Ray.")
-                cpus = max(placement.cores(), local.workers)
-                ray = session.embedded(cpus, torch.cuda.device_count() if local.gpus else 0, log)
-            else:
-                ray = session.joined(self._address or "auto", log)
-            with ray:
-                from lockstep.cluster import supervisor
+                say(f"{doing} on {local}{ddp}, on an embedded Ray.")
+            self._supervisor = self._supervisor or self._start_ray()
+            if writer.signals:
+                writer.signals.install()  # ray.init sets its own handler for SIGTERM.
+            if not local:
+                say(f"{doing} on {self._supervisor.fit_cluster()}{ddp}, on the Ray cluster.")
+            return self._supervisor.run(trainer, splits, task, writer)
 
-                recorder.signals.install()  # ray.init sets its own handler for SIGTERM.
-                if not local:
-                    say(f"Training on {supervisor.fit_cluster(self._options)} with DDP, on the Ray cluster.")
-                threads = max(1, placement.cores() // local.workers) if local else 1
-                return supervisor.supervise(trainer, self._options, splits, recorder, threads, log)
+    def _locate(self) -> None:
+        self._address = placement.cluster_address()
+        self._local = None if self._address else placement.on_this_machine(self._options)
+
+    def _start_ray(self) -> "Supervisor":
+        local, cores = self._local, placement.cores()
+
+        def log(line: str) -> None:
+            if current := self._log:
+                current(line)
+
+        if local:
+            gpus = torch.cuda.device_count() if local.gpus else 0
+            self.enter_context(session.embedded(max(cores, local.workers), gpus, log))
+        else:
+            self.enter_context(session.joined(self._address or "auto", log))
+        from lockstep.cluster.supervisor import Supervisor
+
+        supervisor = Supervisor(self._options, max(1, cores // local.workers) if local else 1, log)
+        self.callback(supervisor.close)
+        return supervisor
+
+    @contextmanager
+    def _logging_to(self, folder: Folder | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._log = stack.enter_context(_ray_log(folder)) if folder else None
+            stack.callback(setattr, self, "_log", None)
+            yield
 
 
 class _Cluster:
@@ -79,9 +122,8 @@ class _Cluster:
 
 
 @contextmanager
-def _ray_log(run: Folder) -> Iterator[session.Log]:
+def _ray_log(folder: Folder) -> Iterator[session.Log]:
     """A file for each start, since an object store cannot append."""
-    folder = run / "logs"
     writing = threading.Lock()
     stream = folder.stream(f"ray-{len(folder.entries()) + 1:03d}.log")
 

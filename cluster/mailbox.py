@@ -43,7 +43,7 @@ class Mailbox:
 
 @dataclass(frozen=True)
 class Begin:
-    """Join the process group, and run a job."""
+    """Run a job, after joining the process group if it is the first."""
 
     job: Any
     """A reference to the `Job`."""
@@ -51,7 +51,14 @@ class Begin:
     """Where the ranks find each other: rank 0's address or, if all are on one host, a file."""
 
 
-STOP, SAVED, ROLL_CALL, QUIT = "stop", "saved", "roll call", "quit"
+@dataclass(frozen=True)
+class Saved:
+    """What this rank sent is written."""
+
+    rank: int
+
+
+STOP, ROLL_CALL, QUIT = "stop", "roll call", "quit"
 
 
 # Letters.
@@ -84,7 +91,7 @@ class Present:
 
 @dataclass(frozen=True)
 class Done:
-    ending: str | None
+    result: Any
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""Sees a run through on a Ray that is up: finds room, starts workers, and restarts them when they are lost."""
+"""Sees jobs through on a Ray that is up: finds room, starts workers, keeps them warm, and replaces lost ones."""
 
 import time
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import ray
 
@@ -13,65 +13,78 @@ from lockstep.cluster.shipping import Shipped
 from lockstep.cluster.worker import Job
 from lockstep.cluster.workers import Workers, WorkersLost
 from lockstep.datasets.errors import RunFailed
-from lockstep.datasets.splits import Split, without_rows
+from lockstep.datasets.splits import Split, pipeline_of, without_rows
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.options import Options
-from lockstep.trainers.recorder import Recorder
+from lockstep.trainers.tasks import Task
 from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.writer import Writer
 
 
-def supervise(
-    trainer: Trainer, options: Options, splits: Mapping[str, Split], recorder: Recorder, threads: int, log: Log
-) -> str | None:
-    """Returns what `Loop.run` did."""
-    shipped = Shipped.of((trainer, {name: without_rows(split) for name, split in splits.items()}), type(trainer))
-    pipeline = splits["train"].source.pipeline
-    data = None
-    failures = 0
-    while placement := _wait_for_room(options, recorder):
-        try:
-            with closing(Workers(placement, pipeline, log)) as workers:
-                data = data or reader.store(splits, recorder.stop_requested)  # While the workers start.
+class Supervisor:
+    """Its workers stay up from one job to the next, until it is closed."""
+
+    def __init__(self, options: Options, threads: int, log: Log) -> None:
+        self._options, self._threads, self._log = options, threads, log
+        self._workers: Workers | None = None
+
+    def run(self, trainer: Trainer, splits: Mapping[str, Split], task: Callable[[], Task], writer: Writer) -> Any:
+        """`task` is called for each try. None means that a stop was requested."""
+        shipped = Shipped.of((trainer, {name: without_rows(split) for name, split in splits.items()}), type(trainer))
+        options, pipeline = self._options, pipeline_of(splits)
+        leave_cpus = bool(pipeline and pipeline.is_ray)
+        if self._workers and leave_cpus and not self._workers.leave_cpus:
+            self.close()
+        data, failures = None, 0
+        while True:
+            try:
+                if not self._workers:
+                    if not (placement := self._wait_for_room(writer)):
+                        return None
+                    self._workers = Workers(placement, leave_cpus, self._log)
+                data = data or reader.store(splits, writer.stop_requested)  # While the workers start.
                 if data is None:
                     return None
-                return workers.run(Job(shipped, options, data, recorder.resume(), placement, threads), recorder)
-        except WorkersLost as loss:
-            failures += 1
-            if failures > options.max_failures:
-                raise RunFailed(
-                    f"The run ends after {failures} of max_failures={options.max_failures}: {loss}"
-                ) from None
-            recorder.display.say(
-                f"Restarting from the latest checkpoint ({failures} of {options.max_failures}): {loss}"
-            )
-    return None
+                job = ray.put(Job(shipped, data, task(), self._workers.placement, self._threads))
+                return self._workers.run(job, writer, Duration.parse(options.hang_after).seconds, pipeline)
+            except WorkersLost as loss:
+                self.close()
+                failures += 1
+                if failures > options.max_failures:
+                    raise RunFailed(
+                        f"The run ends after {failures} of max_failures={options.max_failures}: {loss}"
+                    ) from None
+                writer.display.say(f"Restarting{writer.restart_point} ({failures} of {options.max_failures}): {loss}")
+            except BaseException:
+                self.close()
+                raise
 
+    def close(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close()
 
-def fit_cluster(options: Options) -> Placement:
-    """The placement on the cluster if nothing else ran there, or an error if there is none."""
-    return _place(options, ray.cluster_resources())
+    def fit_cluster(self) -> Placement:
+        """The placement on the cluster if nothing else ran there, or an error if there is none."""
+        resources = ray.cluster_resources()
+        return place(self._options, resources.get("CPU", 0), resources.get("GPU", 0), "the cluster")
 
-
-def _place(options: Options, resources: Mapping[str, float]) -> Placement:
-    return place(options, resources.get("CPU", 0), resources.get("GPU", 0), "the cluster")
-
-
-def _wait_for_room(options: Options, recorder: Recorder) -> Placement | None:
-    """Ray Train would wait for ever. None means that a stop was requested."""
-    began, told = time.monotonic(), False
-    while not recorder.stop_requested():
-        wanted = fit_cluster(options)
-        free = ray.available_resources().get("GPU" if wanted.gpus else "CPU", 0)
-        room = min(wanted.workers, int(free / (wanted.gpus or 1) + 1e-6))
-        waited = time.monotonic() - began
-        # What the last workers held takes a moment to show as free.
-        if room == wanted.workers or (room >= options.worker_range[0] and waited > 2):
-            return Placement(room, wanted.gpus)
-        busy = f"other jobs leave room for {room} of {wanted}"
-        if waited > max(Duration.parse(options.hang_after).seconds, 2):
-            raise RunFailed(f"After {waited:.0f} s, {busy}. End those jobs, lower workers, or raise hang_after.")
-        if waited > 2 and not told:
-            told = True
-            recorder.display.say(f"Waiting for the cluster: {busy}.")
-        time.sleep(0.1)
-    return None
+    def _wait_for_room(self, writer: Writer) -> Placement | None:
+        """Ray Train would wait for ever. None means that a stop was requested."""
+        options, began, told = self._options, time.monotonic(), False
+        while not writer.stop_requested():
+            wanted = self.fit_cluster()
+            free = ray.available_resources().get("GPU" if wanted.gpus else "CPU", 0)
+            room = min(wanted.workers, int(free / (wanted.gpus or 1) + 1e-6))
+            waited = time.monotonic() - began
+            # What the last workers held takes a moment to show as free.
+            if room == wanted.workers or (room >= options.worker_range[0] and waited > 2):
+                return Placement(room, wanted.gpus)
+            busy = f"other jobs leave room for {room} of {wanted}"
+            if waited > max(Duration.parse(options.hang_after).seconds, 2):
+                raise RunFailed(f"After {waited:.0f} s, {busy}. End those jobs, lower workers, or raise hang_after.")
+            if waited > 2 and not told:
+                told = True
+                writer.display.say(f"Waiting for the cluster: {busy}.")
+            time.sleep(0.1)
+        return None

@@ -1,5 +1,6 @@
-"""What runs on each Ray Train worker: joins the process group, and runs the loop."""
+"""What runs on each Ray Train worker: joins the process group, and runs one job after another."""
 
+import gc
 import io
 import logging
 import os
@@ -10,7 +11,6 @@ import threading
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import psutil
@@ -26,22 +26,17 @@ from lockstep.cluster.crews import Actors
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.shipping import Shipped
 from lockstep.trainers import tracebacks
-from lockstep.trainers.events import Logged, Snapshot
-from lockstep.trainers.group import Group
-from lockstep.trainers.loop import Loop, Resume
-from lockstep.trainers.options import Options
-
-# The driver finds hangs, and can say whose they are. The process group must not give up before it.
-_NEVER = timedelta(days=7)
+from lockstep.trainers.events import Logged, Predicted, Snapshot
+from lockstep.trainers.group import NEVER, Group
+from lockstep.trainers.tasks import Rank, Task
 
 
 @dataclass(frozen=True)
 class Job:
     shipped: Shipped
     """The Trainer and its splits."""
-    options: Options
     data: reader.Stored
-    resume: Resume | None
+    task: Task
     placement: Placement
     threads: int
 
@@ -58,26 +53,25 @@ def serve(mailbox: Any) -> None:
         mail.Hello(rank, runtime.get_node_id(), runtime.current_actor, listener.getsockname()[:2] if listener else None)
     )
 
-    if begin := link.begin.get():
+    while begin := link.begin.get():
         try:
             with redirect_stdout(_Lines(link)), redirect_stderr(_Lines(link)), ray_internals.lean_data():
                 logging.getLogger("ray.data").setLevel(logging.ERROR)
                 job: Job = ray.get(begin.job)
-                link.group = _join_group(job, begin, rank, address, listener)
-                trainer, splits = job.shipped.unpack()
-                workers = job.placement.workers
-                supply = reader.OnWorker(
-                    job.data,
-                    Actors(type(trainer), workers * (1 if job.placement.gpus else job.threads), workers),
-                    workers,
-                )
-                link.loop = Loop(trainer, job.options, splits, supply, link.group, link)
-                ending = link.loop.run(job.resume)
-            link.send(mail.Done(ending))
+                if link.group:
+                    gc.collect()  # DDP keeps the last job's model in a cycle of references.
+                link.group = link.group or _join_group(job, begin, rank, address, listener)
+                link.send(mail.Done(_run(job, link.group, link)))
         except BaseException as error:
             # This rank stays in the group, so that the others wait instead of raising errors of their own.
             link.send(_raised(rank, error))
-        link.begin.get()
+
+
+def _run(job: Job, group: Group, link: "WorkerLink") -> Any:
+    trainer, splits = job.shipped.unpack()
+    workers = job.placement.workers
+    actors = Actors(type(trainer), workers * (1 if job.placement.gpus else job.threads), workers)
+    return job.task.run(Rank(trainer, splits, reader.OnWorker(job.data, actors, workers), group, link))
 
 
 class WorkerLink:
@@ -87,7 +81,6 @@ class WorkerLink:
         self.rank = rank
         self.begin: queue.SimpleQueue[mail.Begin | None] = queue.SimpleQueue()
         self.group: Group | None = None
-        self.loop: Loop | None = None
         self._mailbox = mailbox
         self._main_thread = threading.get_ident()
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -99,7 +92,7 @@ class WorkerLink:
             threading.Thread(target=self._or_exit, args=(work,), daemon=True).start()
 
     def send(self, event: Any) -> None:
-        if isinstance(event, Snapshot):
+        if isinstance(event, Snapshot | Predicted):
             self._saved.clear()
         self._outbox.put(event)
         # Each call to Ray takes CPU time from training, so these wait for company.
@@ -126,21 +119,21 @@ class WorkerLink:
                 count += 1
                 if order == mail.STOP:
                     self._stop = True
-                elif order == mail.SAVED:
-                    self._saved.set()
+                elif isinstance(order, mail.Saved):
+                    if order.rank == self.rank:
+                        self._saved.set()
                 elif order == mail.ROLL_CALL:
                     self.send(self._present())
                 elif order == mail.QUIT:
                     self.begin.put(None)
                     return
                 else:
+                    self._stop = False
                     self.begin.put(order)
 
     def _present(self) -> mail.Present:
         stack = tracebacks.users_part(traceback.extract_stack(sys._current_frames()[self._main_thread]))
-        return mail.Present(
-            self.rank, self.loop.passes if self.loop else 0, self.group.meetings if self.group else 0, stack
-        )
+        return mail.Present(self.rank, *((self.group.passes, self.group.all_meetings) if self.group else (0, 0)), stack)
 
     @staticmethod
     def _or_exit(work: Any) -> None:
@@ -170,8 +163,8 @@ class _Lines(io.TextIOBase):
 
 
 def _wrap(letter: Any) -> Any:
-    """A checkpoint goes through the object store, so that the mailbox never holds its bytes."""
-    return ray.put(letter) if isinstance(letter, Snapshot) else letter
+    """What is large goes through the object store, so that the mailbox never holds its bytes."""
+    return ray.put(letter) if isinstance(letter, Snapshot | Predicted) else letter
 
 
 def _join_group(job: Job, begin: mail.Begin, rank: int, address: str, listener: socket.socket | None) -> Group:
@@ -190,15 +183,15 @@ def _join_group(job: Job, begin: mail.Begin, rank: int, address: str, listener: 
     store: dist.Store
     if isinstance(begin.store, str):
         store = dist.FileStore(begin.store, size)
-        store.set_timeout(_NEVER)
+        store.set_timeout(NEVER)
     else:
         descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(*begin.store, size, rank == 0, _NEVER, master_listen_fd=descriptor, use_libuv=False)
+        store = dist.TCPStore(*begin.store, size, rank == 0, NEVER, master_listen_fd=descriptor, use_libuv=False)
     if listener:
         listener.close()
     # NCCL refuses two ranks on one card.
     backend = "cpu:gloo,cuda:nccl" if job.placement.gpus == 1 else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER)
     return Group(device, distributed=True, one_host=isinstance(begin.store, str))
 
 

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -18,13 +19,11 @@ from lockstep.cluster import ray_internals, train_hooks
 from lockstep.cluster.hangs import Watch
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
-from lockstep.cluster.worker import Job
 from lockstep.datasets.errors import LockstepError, RunFailed
 from lockstep.datasets.pipeline import Pipeline
-from lockstep.trainers.durations import Duration
-from lockstep.trainers.events import Snapshot
-from lockstep.trainers.recorder import Recorder
+from lockstep.trainers.events import Predicted, Snapshot
 from lockstep.trainers.tracebacks import WorkerTraceback
+from lockstep.trainers.writer import Writer
 
 _LEAST_SECONDS_TO_START = 120.0
 
@@ -34,11 +33,11 @@ class WorkersLost(RunFailed):
 
 
 class Workers:
-    """Ray Train's `fit` runs in a thread, and its workers wait at the mailbox for a job."""
+    """Ray Train's `fit` runs in a thread, and its workers wait at the mailbox for one job after another."""
 
-    def __init__(self, placement: Placement, pipeline: Pipeline | None, log: Log) -> None:
+    def __init__(self, placement: Placement, leave_cpus: bool, log: Log) -> None:
         """Begin to start the workers."""
-        self._placement, self._pipeline, self._log = placement, pipeline, log
+        self.placement, self.leave_cpus, self._log = placement, leave_cpus, log
         self._hellos: dict[int, mail.Hello] = {}
         self._busy = False
         self._collecting: Any = None
@@ -48,54 +47,51 @@ class Workers:
         self._fit = threading.Thread(target=self._run_fit, name="lockstep-ray-train", daemon=True)
         self._fit.start()
 
-    def run(self, job: Job, recorder: Recorder) -> str | None:
-        """Run a job to its end, handing the loop's events to the recorder. Returns what `Loop.run` did."""
-        limit = Duration.parse(job.options.hang_after).seconds
-        if not self._await_hellos(recorder, max(limit, _LEAST_SECONDS_TO_START)):
+    def run(self, job: ray.ObjectRef, writer: Writer, limit: float, pipeline: Pipeline | None) -> Any:
+        """Run a `Job` to its end, handing its events to the writer. None means that a stop was requested."""
+        if not self._await_hellos(writer, max(limit, _LEAST_SECONDS_TO_START)):
             return None
         self._busy = True
-        self._order(mail.Begin(ray.put(job), self._store()))
-        if job.resume:
-            job.resume.files.clear()  # Ray has them now.
+        self._order(mail.Begin(job, self._store()))
         try:
-            return self._follow(recorder, limit)
+            return self._follow(writer, limit, pipeline)
         finally:
-            recorder.drain()  # A checkpoint is written out of Ray's memory, so Ray must outlast the write.
+            writer.drain()  # A checkpoint is written out of Ray's memory, so Ray must outlast the write.
 
-    def _follow(self, recorder: Recorder, limit: float) -> str | None:
-        watch = Watch(self._placement.workers, limit, time.monotonic())
-        endings: list[str | None] = []
+    def _follow(self, writer: Writer, limit: float, pipeline: Pipeline | None) -> Any:
+        watch = Watch(self.placement.workers, limit, time.monotonic())
+        results: list[Any] = []
         stop_sent = False
-        while len(endings) < self._placement.workers:
+        while len(results) < self.placement.workers:
             for letter in self._letters():
                 if isinstance(letter, mail.Present):
                     watch.answered(letter, time.monotonic())
                 elif isinstance(letter, mail.Printed):
                     self._log(f"(rank {letter.rank}) {letter.line}")
                     if letter.rank == 0:
-                        recorder.display.say(letter.line)
+                        writer.display.say(letter.line)
                 elif isinstance(letter, mail.Raised):
                     raise self._explain(letter)
                 elif isinstance(letter, mail.Done):
-                    endings.append(letter.ending)
+                    results.append(letter.result)
                 else:
-                    recorder.send(letter)
+                    writer.send(letter)
                     watch.moved(time.monotonic())
-                    if isinstance(letter, Snapshot):
-                        recorder.when_saved(self._confirm_saved)
-            recorder.check()
-            if recorder.stop_requested() and not stop_sent:
+                    if isinstance(letter, Snapshot | Predicted):
+                        writer.when_saved(partial(self._confirm_saved, letter.rank))
+            writer.check()
+            if writer.stop_requested() and not stop_sent:
                 stop_sent = True
                 self._order(mail.STOP)
             # The workers may be waiting for slow storage, or for a pass over their data.
-            if recorder.is_saving or (self._pipeline and self._pipeline.is_moving()):
+            if writer.is_saving or (pipeline and pipeline.is_moving()):
                 watch.moved(time.monotonic())
             if watch.wants_roll_call(time.monotonic()):
                 self._order(mail.ROLL_CALL)
             if report := watch.verdict(time.monotonic()):
                 raise WorkersLost(report)
         self._busy = False
-        return endings[0]
+        return results[0]
 
     def close(self) -> None:
         """End the workers, and wait until Ray Train has freed what they held."""
@@ -116,13 +112,13 @@ class Workers:
         [raylet_socket] = [node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == first.node]
         return f"{os.path.dirname(raylet_socket)}/lockstep-{uuid.uuid4().hex}"
 
-    def _await_hellos(self, recorder: Recorder, limit: float) -> bool:
+    def _await_hellos(self, writer: Writer, limit: float) -> bool:
         deadline = time.monotonic() + limit
-        while len(self._hellos) < self._placement.workers:
-            if recorder.stop_requested():
+        while len(self._hellos) < self.placement.workers:
+            if writer.stop_requested():
                 return False
             if time.monotonic() > deadline:
-                raise RunFailed(f"Only {len(self._hellos)} of {self._placement} started within {limit:.0f} s.")
+                raise RunFailed(f"Only {len(self._hellos)} of {self.placement} started within {limit:.0f} s.")
             self._hellos |= {hello.rank: hello for hello in self._letters()}
         return True
 
@@ -135,7 +131,7 @@ class Workers:
                 try:
                     yield ray.get(letter) if isinstance(letter, ray.ObjectRef) else letter
                 except ray.exceptions.ObjectLostError:
-                    raise WorkersLost("rank 0 died while it handed over a checkpoint.") from None
+                    raise WorkersLost("a worker died while it handed over what it had made.") from None
         except ray.exceptions.RayActorError as error:
             raise WorkersLost(f"the link to the workers broke: {error}") from None
         if ended:
@@ -179,17 +175,17 @@ class Workers:
         how = "Ray killed it because its node ran out of memory" if out_of_memory else "it crashed or was killed"
         return WorkersLost(f"the worker of rank {rank} died: {how}.")
 
-    def _confirm_saved(self) -> None:
+    def _confirm_saved(self, rank: int) -> None:
         if ray.is_initialized():  # Otherwise the call would start a new Ray.
-            self._order(mail.SAVED)
+            self._order(mail.Saved(rank))
 
     def _order(self, order: Any) -> None:
         self._mailbox.order.remote(order)
 
     def _run_fit(self) -> None:
-        gpus = self._placement.gpus
+        gpus = self.placement.gpus
         # A Ray pipeline's tasks ask for a CPU each, and would wait for ever if the workers held them all.
-        cpu = {"CPU": 0, "memory": 1 << 20} if self._pipeline and self._pipeline.is_ray else {"CPU": 1}
+        cpu = {"CPU": 0, "memory": 1 << 20} if self.leave_cpus else {"CPU": 1}
         # The controller would report the workers that `close` ends as a failure. Its own files keep every level.
         settings: dict[str, Any] = {"logging_config": ray.train.LoggingConfig("CRITICAL")}
         settings["callbacks"] = [train_hooks.ReportDeaths(self._mailbox)]
@@ -200,7 +196,7 @@ class Workers:
                     train_loop_config={"mailbox": self._mailbox},
                     backend_config=train_hooks.OwnProcessGroup(),
                     scaling_config=ray.train.ScalingConfig(
-                        num_workers=self._placement.workers,
+                        num_workers=self.placement.workers,
                         use_gpu=bool(gpus),
                         resources_per_worker={"GPU": gpus} if gpus else cpu,
                         placement_strategy="PACK" if gpus or cpu["CPU"] else "SPREAD",

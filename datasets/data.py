@@ -26,6 +26,8 @@ class Sampling:
     by_length: str | None = None
     has_shares: bool = False
     """Whether the weights give the parts of a mix their shares."""
+    shuffled: bool = True
+    drop_last: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,6 +67,13 @@ class Data:
         self._check_before_augment("select")
         names = self._names(columns, "select")
         return self._with_source(self.source.select(names))
+
+    def first(self, rows: int) -> "Data":
+        """At most so many rows, from the start."""
+        check_count(rows, "rows")
+        if self.sampling.has_shares:
+            raise Refused(".first would upset the shares of this mix. Call it on each part before mixing.")
+        return self._subset(np.arange(min(rows, len(self))))
 
     def map(
         self, function: Callable[[Any], Any], *, batch: int | None = None, cache: Literal["disk", "memory"] = "disk"
@@ -217,6 +226,14 @@ class Data:
         self._check_stored("group_by_length")
         [name] = self._names([column], "group_by_length")
         return replace(self, sampling=replace(self.sampling, by_length=name))
+
+    def in_order(self) -> "Data":
+        """Train on the rows in their stored order, with no shuffling."""
+        return replace(self, sampling=replace(self.sampling, shuffled=False))
+
+    def drop_last(self) -> "Data":
+        """Leave out the short last batch of each training epoch."""
+        return replace(self, sampling=replace(self.sampling, drop_last=True))
 
     def weights(self) -> np.ndarray | None:
         """The weight of each row in training, if rows are drawn."""

@@ -1,5 +1,6 @@
 """One worker's micro-batches, for training and for evaluation."""
 
+import copy
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -13,7 +14,7 @@ import torch
 from lockstep.datasets import batches, live, scanning, spreading
 from lockstep.datasets.columns import Block
 from lockstep.datasets.forks import Forks
-from lockstep.datasets.order import Cut, Order, share
+from lockstep.datasets.order import Cut, Order, cut, dealt, share
 from lockstep.datasets.resident import Resident, as_block
 from lockstep.datasets.rows import AnyCase
 from lockstep.datasets.splits import Split
@@ -121,7 +122,7 @@ class Feed:
         device: torch.device,
     ) -> None:
         self._split, self._resident, self._read, self._seat, self._device = split, resident, supply.read, seat, device
-        self._pads = {**pads, **split.live.pads}
+        self.pads = {**pads, **split.live.pads}
         self._padding = split.padding or next(map(batches.describe_padding, sorted(sequences)), None)
         if resident and not self._padding:
             self._padding = batches.own_padding(resident.blocks)
@@ -130,7 +131,7 @@ class Feed:
         self._spreader, self._per_task, self._work_gathers = None, 1, False
         if split.live.functions(split.name) or split.live.collate:
             self._work_gathers = bool(resident) and supply.processes.local  # Forks have the rows already.
-            work = live.Work(split.live, self._pads, split.name, seed, resident if self._work_gathers else None)
+            work = live.Work(split.live, self.pads, split.name, seed, resident if self._work_gathers else None)
             self._spreader = spreading.Spreader(work, supply.processes)
             self._per_gather = 1  # They are put together by how long the functions take, and how much they give.
 
@@ -138,11 +139,18 @@ class Feed:
         """This rank's share of the steps from `first` up to `end`."""
         return self._shares(self._training_windows(order, first, end))
 
-    def once(self) -> Iterator[MicroBatch]:
+    def once(self) -> Generator[MicroBatch, None, None]:
         """This rank's share of one pass in stored order. Each row goes to exactly one rank."""
         with closing(self._shares(self._evaluation_windows())) as shares:
             for part in shares:
                 yield from part.micro_batches
+
+    def once_in_batches(self, batch_size: int, micro_batch: int) -> Generator[Share, None, None]:
+        """The same pass in whole batches, which the ranks share as they do in training."""
+        feed = copy.copy(self)
+        feed._seat = self._seat._replace(micro_batch=micro_batch)
+        order = Order(self._split.source.rows, batch_size, 0, self._split.window, shuffled=False)
+        return feed.steps(order, 0, order.steps_per_epoch)
 
     def close(self) -> None:
         if self._spreader:
@@ -163,7 +171,7 @@ class Feed:
                     list(steps), np.concatenate([own[:0], *draws]), slice(max(0, skip - start), count - start)
                 )
 
-        for epoch in range(first // per_epoch, -(-end // per_epoch)):
+        for epoch in range(first // per_epoch, order.epochs_in(end)):
             for start, rows in order.windows(epoch, max(0, first - epoch * per_epoch)):
                 if (start := start + epoch * per_epoch) >= end:
                     return
@@ -171,10 +179,10 @@ class Feed:
 
     def _evaluation_windows(self) -> Iterator[_Window]:
         split, (micro_batch, _, workers) = self._split, self._seat
-        cuts = share(split.source.rows, *self._seat)
+        numbers = dealt(split.source.rows, *self._seat)
         per_window = max(1, (split.window or split.source.rows) // workers // micro_batch)
-        for at in range(0, len(cuts), per_window):
-            own = cuts[at : at + per_window]
+        for at in range(0, len(numbers), per_window):
+            own = cut(split.source.rows, micro_batch, numbers[at : at + per_window])
             runs = [own[start : start + self._per_gather] for start in range(0, len(own), self._per_gather)]
             yield _Window(0, [_Gather([(0, run)], np.arange(run[0].start, run[-1].stop)) for run in runs])
 
@@ -208,14 +216,14 @@ class Feed:
                 made = [(AnyCase(batch) if type(batch) is dict else batch, padding) for batch, padding in made]
             pairs = iter(made)
             shares = [
-                Share(rows, [MicroBatch(cut.number, cut.stop - cut.start, *next(pairs)) for cut in cuts])
+                Share(rows, [MicroBatch(one.number, one.stop - one.start, *next(pairs)) for one in cuts])
                 for rows, cuts in gather.steps
             ]
             yield from shares[gather.wanted]
 
     def _as_stored(self, windows: Iterator[_Window]) -> Iterator[tuple[_Gather, list[tuple[Any, str | None]]]]:
         for gather, _, columns, padding in self._gathered(windows):
-            made = batches.cut_up(columns, _sizes(gather), self._pads, self._device) if columns else []
+            made = batches.cut_up(columns, _sizes(gather), self.pads, self._device) if columns else []
             yield gather, [(batch, padding) for batch in made]
 
     def _by_function(self, windows: Iterator[_Window]) -> Iterator[tuple[_Gather, list[tuple[Any, str | None]]]]:
@@ -234,4 +242,4 @@ class Feed:
 
 
 def _sizes(gather: _Gather) -> list[int]:
-    return [cut.stop - cut.start for _, cuts in gather.steps for cut in cuts]
+    return [one.stop - one.start for _, cuts in gather.steps for one in cuts]

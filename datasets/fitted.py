@@ -24,17 +24,16 @@ class Fitted:
 
     classes: dict[str, list[Any]]
     scales: dict[str, dict[str, Any]]
+    coded: dict[str, str | None]
+    """The columns of `classes` that are encoded, each with the name that stands for unseen values."""
 
 
-def fit_all(sets: Mapping[str, Data]) -> tuple[dict[str, Data], Fitted]:
-    """What was asked of any data set is done to all that have the column."""
-    train = sets["train"]
-    classes: dict[str, list[Any]] = {}
-    for data in (*sets.values(), train):
-        classes |= data.classes
-    sets = {name: with_classes(data, classes, f"the {name!r} data") for name, data in sets.items()}
+def fit(sets: Mapping[str, Data]) -> Fitted:
+    """What was asked of any data set holds for all that have the column."""
     source = sets["train"].source
-
+    classes: dict[str, list[Any]] = {}
+    for data in (*sets.values(), sets["train"]):
+        classes |= data.classes
     coded = {name: unknown for data in sets.values() for name, unknown in data.coded.items()}
     scaled = list(dict.fromkeys(name for data in sets.values() for name in data.scaled))
     for name in (*coded, *scaled):
@@ -44,26 +43,34 @@ def fit_all(sets: Mapping[str, Data]) -> tuple[dict[str, Data], Fitted]:
     codes = {name: _categories(source, name) for name in coded}
     for name, unknown in coded.items():
         codes[name] += [unknown] * (unknown is not None and unknown not in codes[name])
-    scales = _remembered("scales", source.select(scaled), _scales) if scaled else {}
+    return Fitted(classes | codes, _remembered("scales", source.select(scaled), _scales) if scaled else {}, coded)
 
-    for split, data in sets.items():
-        own = {n: _Encode(n, split, names, coded[n]) for n, names in codes.items() if n in data.source.names}
-        for name, encode in own.items():  # Now, and not at the first evaluation.
-            if split != "train" and encode.unknown is None:
-                encode.check(_categories(data.source, name))
-        functions = own | {n: partial(_scale, n, **scale) for n, scale in scales.items() if n in data.source.names}
-        if functions:
-            converted = Converted(data.source, functions, (sorted(functions), codes, coded))
-            converted.row_bytes += sum(3 * data.source.select([n]).row_bytes for n in scales if _is_bytes(data, n))
-            sets[split] = replace(data, source=converted)
-    return sets, Fitted(classes | codes, scales)
+
+def convert(split: str, data: Data, fitted: Fitted) -> Data:
+    """The data set with the run's class indices, codes and scales."""
+    coded, scales = fitted.coded, fitted.scales
+    for name in {*data.scaled} - scales.keys() | data.coded.keys() - coded.keys():
+        raise Refused(f"Column {name!r} of the {split!r} data is to be scaled or encoded, and in training it was not.")
+    classes = {name: names for name, names in fitted.classes.items() if name not in coded}
+    data = with_classes(data, classes, f"the {split!r} data")
+    codes = {name: fitted.classes[name] for name in coded}
+    own = {n: _Encode(n, split, names, coded[n]) for n, names in codes.items() if n in data.source.names}
+    for name, encode in own.items():  # Now, and not at the first evaluation.
+        if split != "train" and encode.unknown is None:
+            encode.check(_categories(data.source, name))
+    functions = own | {n: partial(_scale, n, **scale) for n, scale in scales.items() if n in data.source.names}
+    if not functions:
+        return data
+    converted = Converted(data.source, functions, (sorted(functions), codes, coded))
+    converted.row_bytes += sum(3 * data.source.select([n]).row_bytes for n in scales if _is_bytes(data, n))
+    return replace(data, source=converted)
 
 
 def with_classes(data: Data, classes: Mapping[str, list[str]], where: str) -> Data:
     """The data set with these indices for its class names."""
     functions = {}
     for column, own in data.classes.items():
-        names = classes[column]
+        names = classes.get(column, own)
         if own != names[: len(own)]:
             numbers = {name: number for number, name in enumerate(names)}
             for name in [name for name in own if name not in numbers]:
@@ -78,7 +85,9 @@ def with_classes(data: Data, classes: Mapping[str, list[str]], where: str) -> Da
                 )
             functions[column] = partial(_renumber, np.array([numbers[name] for name in own]))
     source = Converted(data.source, functions, classes) if functions else data.source
-    return replace(data, source=source, classes={column: classes[column] for column in data.classes})
+    return replace(
+        data, source=source, classes={column: classes.get(column, own) for column, own in data.classes.items()}
+    )
 
 
 def _is_bytes(data: Data, name: str) -> bool:

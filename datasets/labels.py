@@ -1,6 +1,6 @@
 """Gives class names the same indices in every folder that one `build_data` reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -10,9 +10,9 @@ _seen: ContextVar[list[list[str]] | None] = ContextVar("classes", default=None)
 
 
 @contextmanager
-def shared_classes() -> Iterator[None]:
-    """Within this, a folder that lacks some classes of an earlier one takes that one's indices."""
-    token = _seen.set([])
+def shared_classes(known: Iterable[list[str]] = ()) -> Iterator[None]:
+    """Within this, a folder that lacks some classes of an earlier or `known` one takes that one's indices."""
+    token = _seen.set(list(known))
     try:
         yield
     finally:

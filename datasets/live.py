@@ -13,7 +13,7 @@ from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import Refused, suggest
 from lockstep.datasets.generators import SeededRows
 from lockstep.datasets.resident import Resident, as_block
-from lockstep.datasets.rows import PART, copied, restore_shape, rows_of
+from lockstep.datasets.rows import PART, copied, is_reused, restore_shape, rows_of
 from lockstep.datasets.seeds import derive
 
 RowFunction = Callable[[Any], Any]
@@ -64,10 +64,11 @@ class Work:
         self._resident = resident
         functions = live.functions(split)
         self._by_index = bool(functions) and isinstance(functions[0], Item)
-        self._function = functions[0] if self._by_index and len(functions) == 1 else Chain(functions)
+        self._function: RowFunction = functions[0] if self._by_index and len(functions) == 1 else Chain(functions)
         self._collate, self._pads, self._any_case = live.collate, pads, live.any_case
         self._purpose, self._seed = f"rows of {split}", seed
         self._asked = list(live.pads) if split == "train" else []
+        self._copies = False
         self._rows, self._batches = SeededRows(), SeededRows()
 
     def __call__(self, task: Task) -> Made:
@@ -84,6 +85,9 @@ class Work:
 
         def groups() -> list[list[Any]]:
             rows = self._rows.map(self._function, stored, seeds)
+            if len(rows) > 1 and not self._copies and is_reused(rows[0], rows[1]):
+                self._function, self._copies = Chain((self._function, copied)), True
+                return groups()
             return [rows[start:stop] for start, stop in spans]
 
         if self._collate:

@@ -42,10 +42,17 @@ class Order:
     """Of each stored row, if rows are drawn. A row's second draw in an epoch is its number plus `len(weights)`."""
     lengths: np.ndarray | None = None
     """Of each stored row, if batches are to hold rows of about one length."""
+    shuffled: bool = True
+    drop_last: bool = False
+
+    @property
+    def epoch_rows(self) -> int:
+        """The rows that an epoch trains on."""
+        return self.rows - self.rows % self.batch_size if self.drop_last else self.rows
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.rows // self.batch_size)
+        return -(-self.epoch_rows // self.batch_size)
 
     def windows(self, epoch: int, first: int = 0) -> Iterator[tuple[int, np.ndarray]]:
         """From the window that holds step `first` of an epoch on: its first step there, and its rows in order."""
@@ -53,9 +60,12 @@ class Order:
         drawn = None if self.weights is None else self._draw(epoch, self.weights)
         count = -(-steps // max(1, self.window // size)) if self.window and self.window < self.rows else 1
         starts = np.arange(count + 1) * steps // count
-        chunks = self._chunks(epoch, np.diff(np.minimum(starts * size, self.rows))) if count > 1 else None
+        edges = np.append(starts[:-1] * size, self.rows)
+        chunks = self._chunks(epoch, np.diff(edges)) if count > 1 and self.shuffled else None
         for number in range(int(np.searchsorted(starts, first, "right")) - 1, count):
-            if chunks is None:
+            if not self.shuffled:
+                rows, lanes = np.arange(edges[number], edges[number + 1]), [0, size]
+            elif chunks is None:
                 rows, lanes = self._random("order", epoch).permutation(self.rows), [0, size]
             else:
                 lanes = (np.arange(min(_LANES, size) + 1) * size // min(_LANES, size)).tolist()
@@ -63,7 +73,7 @@ class Order:
             rows = rows if drawn is None else drawn[rows]
             if self.lengths is not None:
                 _group(rows, self.lengths, lanes, self._random("lengths", epoch, number))
-            yield int(starts[number]), rows
+            yield int(starts[number]), rows[: self.epoch_rows - edges[number]]
 
     def permutation(self, epoch: int) -> np.ndarray:
         """All rows in the order of one epoch."""
@@ -75,14 +85,18 @@ class Order:
         start, rows = next(self.windows(epoch, index))
         return rows[(index - start) * self.batch_size :][: self.batch_size]
 
+    def epochs_in(self, steps: int) -> int:
+        """How many epochs the first `steps` steps reach into."""
+        return -(-steps // self.steps_per_epoch)
+
     def samples_after(self, steps: int) -> int:
         """How many rows the first `steps` steps hold."""
         epochs, rest = divmod(steps, self.steps_per_epoch)
-        return epochs * self.rows + rest * self.batch_size
+        return epochs * self.epoch_rows + rest * self.batch_size
 
     def steps_for(self, samples: int) -> int:
         """The fewest steps that hold `samples` rows."""
-        epochs, rest = divmod(samples, self.rows)
+        epochs, rest = divmod(samples, self.epoch_rows)
         return epochs * self.steps_per_epoch + -(-rest // self.batch_size)
 
     def _random(self, purpose: str, *position: int) -> np.random.RandomState:
@@ -146,25 +160,34 @@ def _group(rows: np.ndarray, lengths: np.ndarray, lanes: list[int], random: np.r
     grid[:] = grid[random.permutation(len(grid))]
 
 
-def cut(rows: int, micro_batch: int) -> list[Cut]:
-    """Cut rows into micro-batches, in a way that does not depend on the workers.
+def count_cuts(rows: int, micro_batch: int) -> int:
+    """Into how many micro-batches `cut` cuts."""
+    return -(-rows // micro_batch) - (micro_batch == 2 and rows > 2 and rows % 2 == 1)
+
+
+def cut(rows: int, micro_batch: int, numbers: range | None = None) -> list[Cut]:
+    """Cut rows into micro-batches, in a way that does not depend on the workers. `numbers` picks some of them.
 
     Batch norm cannot train on one row, so a single row left over borrows one from the
     micro-batch before it, or joins that one if it has none to spare.
     """
-    starts = list(range(0, rows, micro_batch))
-    if micro_batch > 1 and len(starts) > 1 and rows - starts[-1] == 1:
-        if micro_batch > 2:
-            starts[-1] -= 1
-        else:
-            starts.pop()
-    return [Cut(number, *span) for number, span in enumerate(zip(starts, [*starts[1:], rows], strict=True))]
+    count = count_cuts(rows, micro_batch)
+    edges = {count - 1: rows - 2} if micro_batch > 2 and count > 1 and rows % micro_batch == 1 else {}
+    edges[count] = rows
+    return [
+        Cut(number, edges.get(number, number * micro_batch), edges.get(number + 1, (number + 1) * micro_batch))
+        for number in (range(count) if numbers is None else numbers)
+    ]
+
+
+def dealt(rows: int, micro_batch: int, rank: int, workers: int) -> range:
+    """The numbers of one worker's micro-batches: consecutive, possibly none, and number 0 always on rank 0."""
+    each, extra = divmod(count_cuts(rows, micro_batch), workers)
+    first = rank * each + min(rank, extra)
+    return range(first, first + each + (rank < extra))
 
 
 @lru_cache(maxsize=16)
 def share(rows: int, micro_batch: int, rank: int, workers: int) -> tuple[Cut, ...]:
-    """One worker's micro-batches: consecutive, possibly none, and number 0 always on rank 0."""
-    cuts = cut(rows, micro_batch)
-    each, extra = divmod(len(cuts), workers)
-    first = rank * each + min(rank, extra)
-    return tuple(cuts[first : first + each + (rank < extra)])
+    """One worker's micro-batches of a batch."""
+    return tuple(cut(rows, micro_batch, dealt(rows, micro_batch, rank, workers)))

@@ -81,6 +81,18 @@ def copied(value: Any) -> Any:
     return type(value)(map(copied, value)) if type(value) in (list, tuple) else deepcopy(value)
 
 
+def is_reused(first: Any, second: Any) -> bool:
+    """Whether two rows share a container or an array, which their maker may have filled twice."""
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return first.layout == torch.strided and first.data_ptr() == second.data_ptr()
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return first.ctypes.data == second.ctypes.data
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first is second or any(map(is_reused, first.values(), second.values()))
+    both = isinstance(first, list | tuple) and isinstance(second, list | tuple)
+    return both and (first is second or any(map(is_reused, first[:8], second[:8])))
+
+
 def by_column(rows: Sequence[Any]) -> dict[str, list[Any]]:
     """The values of each column."""
     named = [row if isinstance(row, dict) else _named(row) for row in rows]

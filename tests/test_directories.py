@@ -97,9 +97,19 @@ def test_a_start_that_never_saved_binds_nothing():
     assert_close(fit_here(Toy(), dir="r").latest.weights(), fit_here(Toy()).latest.weights(), 0)
 
 
-def test_a_misspelt_monitor_loses_no_training(capsys):
+def test_a_misspelt_monitor_shows_before_any_step():
     with pytest.raises(ls.Refused, match="Did you mean 'loss'"):
         fit_here(Toy(monitor="los:min"), dir="r")
+    assert not ls.Run("r").checkpoints
+
+
+def test_an_evaluation_that_fails_later_loses_no_training(capsys):
+    class Late(Toy):
+        def eval_step(self, model, batch):
+            return {"loss": 1 / (5 - self.progress.step)}
+
+    with pytest.raises(ZeroDivisionError):
+        fit_here(Late(), dir="r")
     assert_same_run(fit_here(Toy(), dir="r"), fit_here(Toy()))
     assert "Resuming from step 5" in capsys.readouterr().out
 
@@ -262,6 +272,6 @@ def test_format_2_opens_and_continues():
 
 
 def test_a_newer_format_is_refused():
-    write("r/run.json", json.dumps({"product": "lockstep", "format": 3}))
-    with pytest.raises(ls.Refused, match=r"format 3.*Upgrade"):
+    write("r/run.json", json.dumps({"product": "lockstep", "format": 4}))
+    with pytest.raises(ls.Refused, match=r"format 4.*Upgrade"):
         fit_here(Toy(), dir="r")

@@ -197,13 +197,15 @@ def test_a_mask_of_infinities_may_be_saved():
         (lambda self, loss: {"loss": loss.item()}, "has no gradient"),
         (lambda self, loss: {"loss": loss, "name": "x"}, "a str under 'name'"),
         (lambda self, loss: setattr(self, "last", loss), "Assigning to self.last"),
-        (lambda self, loss: {"loss": loss, "acuracy": 1}, "Did you mean 'acuracy'"),
-        (lambda self, loss: self.net[0].requires_grad_(False) and {"loss": loss}, "requires_grad changed"),
+        (
+            lambda self, loss: self.net[0].requires_grad_(not self.progress.step) and {"loss": loss},
+            "requires_grad changed",
+        ),
     ],
 )
 def test_a_faulty_step_is_refused(step, message):
     class Faulty(Toy):
-        monitor = "accuracy:max"
+        monitor = None
 
         def build_model(self):
             self.net = super().build_model()

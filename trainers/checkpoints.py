@@ -4,13 +4,14 @@ import dataclasses
 import json
 import re
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from lockstep.datasets.errors import LockstepError
+from lockstep.trainers import record
 from lockstep.trainers.events import Snapshot
+from lockstep.trainers.record import Record
 from lockstep.trainers.standing import Standing
 from lockstep.trainers.storage import Folder
 
@@ -64,19 +65,32 @@ class Checkpoint:
     def standing(self) -> Standing:
         return Standing(**self._manifest["standing"])
 
-    def weights(self) -> dict[str, Any]:
-        """The model's state dict, on the CPU."""
+    @property
+    def record(self) -> Record:
+        """What its run had been given."""
+        if record.NAME in self._manifest["files"]:
+            return Record.parse(self.read(record.NAME), str(self.folder))
+        return Record.read(self.folder.parent.parent)
+
+    @property
+    def checksum(self) -> int:
+        """Of the weights."""
+        return int(self._manifest["files"]["model.safetensors"]["crc32"])
+
+    def weights(self, averaged: bool = True) -> dict[str, Any]:
+        """The model's state dict, on the CPU. With `average_weights` these are the averaged ones, unless declined."""
         from lockstep.trainers import codec
 
-        return codec.unpack_model(self.read)
+        state = codec.unpack_parts(self.read, *([] if averaged else ["average"]))
+        return {**state["model"], **state.get("average", {}).get("trained", {})}
 
     def read(self, name: str) -> bytes:
         """One file, checked against the manifest."""
         try:
-            data = self.folder.read(name)
+            data = self.folder.read(self._stored_as(name))
         except FileNotFoundError:
             raise self._damaged(f"{name} is missing") from None
-        if _describe(data) != self._manifest["files"][name]:
+        if not _describe(data).items() <= self._manifest["files"][name].items():
             raise self._damaged(f"{name} does not match its checksum")
         return data
 
@@ -92,11 +106,19 @@ class Checkpoint:
         """The check that needs no file to be read."""
         sizes = self.folder.entries()
         for name, expected in self._manifest["files"].items():
-            if sizes.get(name) != expected["bytes"]:
+            if sizes.get(self._stored_as(name)) != expected["bytes"]:
                 raise self._damaged(f"{name} is missing or has the wrong size")
+
+    def _stored_as(self, name: str) -> str:
+        return str(self._manifest["files"][name].get("as", name))
 
     def _damaged(self, cause: str) -> Damaged:
         return Damaged(f"The checkpoint {self.folder} is damaged: {cause}.")
+
+
+def name_at(step: int) -> str:
+    """The path of a checkpoint within its run."""
+    return f"checkpoints/step-{step:06d}"
 
 
 def folders(run: Folder) -> list[Folder]:
@@ -108,9 +130,10 @@ def folders(run: Folder) -> list[Folder]:
 
 
 def write(run: Folder, snapshot: Snapshot, history_rows: int, same_step: Checkpoint | None) -> Checkpoint:
-    """Write a checkpoint. If the step has one, as after a stop in mid-evaluation, only its manifest changes."""
-    folder = run / "checkpoints" / f"step-{snapshot.standing.step:06d}"
-    files = same_step._manifest["files"] if same_step else _write_files(folder, snapshot.files)
+    """Write a checkpoint. If the step has one, as after a stop in mid-evaluation, that stays whole meanwhile."""
+    folder = run / name_at(snapshot.standing.step)
+    before = same_step._manifest["files"] if same_step else {}
+    files = {name: _write_file(folder, name, data, before.get(name)) for name, data in snapshot.files.items()}
     manifest = {
         "standing": dataclasses.asdict(snapshot.standing),
         "metrics": dict(snapshot.metrics),
@@ -118,6 +141,9 @@ def write(run: Folder, snapshot: Snapshot, history_rows: int, same_step: Checkpo
         "files": files,
     }
     folder.write(MANIFEST, json.dumps({"manifest": manifest, "crc32": _checksum_of(manifest)}, indent=1).encode())
+    for name, entry in before.items():
+        if files[name] != entry:
+            folder.delete(entry.get("as", name))
     return Checkpoint(folder)
 
 
@@ -127,13 +153,17 @@ def delete(folder: Folder) -> None:
     folder.delete_all()
 
 
-def _write_files(folder: Folder, files: Mapping[str, np.ndarray]) -> dict[str, dict[str, int]]:
-    for name, data in files.items():
-        folder.write(name, data.data)
-    return {name: _describe(data.data) for name, data in files.items()}
+def _write_file(folder: Folder, name: str, data: np.ndarray, before: dict[str, Any] | None) -> dict[str, Any]:
+    entry = _describe(data.data)
+    if before and entry.items() <= before.items():
+        return before
+    if before and "as" not in before:
+        entry["as"] = name.replace(".", "-2.")
+    folder.write(entry.get("as", name), data.data)
+    return entry
 
 
-def _describe(data: bytes | memoryview) -> dict[str, int]:
+def _describe(data: bytes | memoryview) -> dict[str, Any]:
     return {"bytes": len(data), "crc32": zlib.crc32(data)}
 
 

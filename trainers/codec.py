@@ -41,11 +41,29 @@ def unpack(files: Mapping[str, bytes]) -> dict[str, Any]:
     return state
 
 
-def unpack_model(read: Callable[[str], bytes]) -> dict[str, Any]:
-    """The model's state dict. The other tensors are read only if a module's `get_extra_state` added to it."""
-    extra = dict(json.loads(read(TREE))["dict"])["model"]
-    tensors = safetensors.torch.load(read(TENSORS)) if extra["dict"] else {}
-    return {**safetensors.torch.load(read(MODEL)), **_decode(extra, tensors)}
+def unpack_parts(read: Callable[[str], bytes], *keys: str) -> dict[str, Any]:
+    """The model and some other parts of a state. The optimizer's large file is read only if they need it."""
+    tree = dict(json.loads(read(TREE))["dict"])
+    tensors = _Lazy(cache(lambda: safetensors.torch.load(read(TENSORS))))
+    state = {key: _decode(tree[key], tensors) for key in ("model", *keys) if key in tree}
+    return state | {"model": safetensors.torch.load(read(MODEL)) | state["model"]}
+
+
+def can_hold(value: Any) -> bool:
+    """Whether a checkpoint can."""
+    try:
+        check({"": value})
+    except Refused:
+        return False
+    return True
+
+
+class _Lazy(dict[str, Tensor]):
+    def __init__(self, load: Callable[[], Mapping[str, Tensor]]) -> None:
+        self._load = load
+
+    def __missing__(self, name: str) -> Tensor:
+        return self._load()[name]
 
 
 def _safetensors(tensors: Mapping[str, Tensor]) -> np.ndarray:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.datasets.errors import Refused
-from lockstep.datasets.order import cut
+from lockstep.datasets.order import count_cuts
 from lockstep.trainers.record import Record
 
-_FREE = ("patience", "eval_every", "description")
+# init_from is compared by its weights, as part of the origin.
+_FREE = ("patience", "eval_every", "first_eval", "rollbacks", "description", "init_from")
 
 
 def rewrites(old: Record, new: Record, defaults: Mapping[str, Any], *, not_shorter: bool, evaluated: bool) -> list[str]:
@@ -50,7 +51,7 @@ def choose_micro_batch(
         )
     even = -(-batch_size // workers)
     chosen = given or recorded or even
-    count = len(cut(batch_size, chosen))
+    count = count_cuts(batch_size, chosen)
     if count >= workers:
         return chosen, None
     if given is None and even < chosen:

@@ -4,8 +4,6 @@ import os
 import time
 from itertools import count
 
-from pyarrow import fs
-
 from lockstep.datasets.errors import Refused
 from lockstep.trainers import lock, record
 from lockstep.trainers.storage import PARTIAL, Folder, writing
@@ -14,13 +12,13 @@ from lockstep.trainers.storage import PARTIAL, Folder, writing
 _HARMLESS = {lock.NAME, f".{record.NAME}{PARTIAL}", ".DS_Store", "lost+found"}
 
 
-def claim(location: str | None, trainer_name: str) -> Folder:
+def claim(location: str | Folder | None, trainer_name: str) -> Folder:
     """The given folder if it is a run or empty; with none given, a new one under runs/."""
     if location is None:
-        return _new_folder(f"runs/{trainer_name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}")
-    folder = Folder.at(location)
+        return new_folder(trainer_name)
+    folder = location if isinstance(location, Folder) else Folder.at(location)
     with writing(str(folder)):
-        if folder.filesystem.get_file_info(folder.path).type == fs.FileType.File:
+        if folder.is_file:
             raise Refused(f"{folder} is a file, not a run. Choose another dir.")
         names = sorted(folder.entries().keys() - _HARMLESS)
     if record.NAME in names:
@@ -30,7 +28,9 @@ def claim(location: str | None, trainer_name: str) -> Folder:
     return folder
 
 
-def _new_folder(stem: str) -> Folder:
+def new_folder(name: str) -> Folder:
+    """An empty one under runs/."""
+    stem = f"runs/{name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
     with writing(stem):
         os.makedirs(os.path.dirname(stem), exist_ok=True)
         numbers = count(2)

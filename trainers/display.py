@@ -21,8 +21,8 @@ _PLAIN_SECONDS = 30.0
 class Display:
     """Draws only when told something, so it keeps out of the way of a debugger's prompt."""
 
-    def __init__(self, total_steps: int) -> None:
-        self._total = total_steps
+    def __init__(self, total_steps: int, quiet: bool = False) -> None:
+        self._total, self._quiet = total_steps, quiet
         self._recent: deque[Advanced] = deque(maxlen=120)
         self._printed_at = -math.inf
         self._live: Live | None = None
@@ -33,13 +33,15 @@ class Display:
         """Print a line as it is, never as markup."""
         if self._live:
             self._live.console.print(Text(line), soft_wrap=True)
-        else:
+        elif not self._quiet:
             print(line, flush=True)
 
     def show(self, event: Event) -> None:
+        if self._quiet:
+            return
         if isinstance(event, Advanced):
             self._advance(event)
-        elif isinstance(event, Logged) and "train" not in event.splits:
+        elif isinstance(event, Logged) and event.is_evaluation:
             metrics = {metric_key(s, name): v for s, values in event.splits.items() for name, v in values.items()}
             speed = "" if self._console else f"  |  train {self._status()}"
             self._say_plain(f"epoch {round(event.epoch, 2):<4g} {self._steps()}  {format_metrics(metrics)}{speed}")

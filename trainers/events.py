@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from lockstep.trainers.ranking import Metrics
 from lockstep.trainers.standing import Standing
@@ -17,7 +18,8 @@ from lockstep.trainers.standing import Standing
 class Started:
     """The model is built and any checkpoint is restored."""
 
-    step: int
+    pads: dict[str, float | None]
+    """The columns that are padded, which only reading the data may show."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,17 @@ class Logged:
     epoch: float
     time: float
     splits: dict[str, dict[str, float]]
+    is_evaluation: bool = False
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A picture, a sound or a text for TensorBoard."""
+
+    step: int
+    name: str
+    suffix: str
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -51,19 +64,29 @@ class Snapshot:
     metrics: Metrics
     files: dict[str, np.ndarray]
     """The bytes of each, in a form that Ray passes on without copying."""
+    rank: int = 0
 
 
-Event = Started | Advanced | Logged | Snapshot
+@dataclass(frozen=True)
+class Predicted:
+    """The predictions of consecutive rows, to write."""
+
+    rank: int
+    first_row: int
+    table: pa.Table
+
+
+Event = Started | Advanced | Logged | Shown | Snapshot | Predicted
 
 
 class Link(Protocol):
-    """The loop's way to the run directory. Only rank 0 sends."""
+    """A worker's way to the run directory. In training, only rank 0 sends."""
 
     def send(self, event: Event) -> None:
         """Hand over an event, in order and without waiting."""
 
     def wait_until_saved(self) -> None:
-        """Wait for the last snapshot to be written, so that only one is in memory at a time."""
+        """Wait for this rank's last snapshot or predictions to be written, so that only one is in memory at a time."""
 
     def stop_requested(self) -> bool:
         """Cheap enough to ask at every step."""

@@ -2,34 +2,60 @@
 
 import os
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
 from lockstep.trainers.shared_memory import SharedMemory
 
+# The driver finds hangs, and can say whose they are. A process group must not give up before it.
+NEVER = timedelta(days=7)
+
 
 class Group:
-    """One worker alone, or a member of torch's default process group."""
+    """One worker alone, or a member of a torch process group."""
 
-    def __init__(self, device: torch.device, *, distributed: bool = False, one_host: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, *, distributed: bool = False, one_host: bool = False, members: Any = None
+    ) -> None:
         self.device = device
         self.distributed = distributed
-        self.rank = dist.get_rank() if distributed else 0
-        self.size = dist.get_world_size() if distributed else 1
+        self.rank = dist.get_rank(members) if distributed else 0
+        self.size = dist.get_world_size(members) if distributed else 1
+        self._one_host, self._members = one_host, members
+        self._firsts: dict[int, Group] = {}
+        self.passes = 0
+        """Forward passes so far, which shows that the worker has not hung."""
         self.meetings = 0
-        """Collective calls entered so far. When ranks wait for one that hangs, it has the fewest."""
         self._names: list[str] = []
         shared = self.size > 1 and one_host and hasattr(os, "memfd_create")
         self._memory = SharedMemory(self.rank, self.size, self.gather) if shared else None
+
+    @property
+    def all_meetings(self) -> int:
+        """Collective calls entered so far. When ranks wait for one that hangs, it has the fewest."""
+        return self.meetings + sum(first.meetings for first in list(self._firsts.values()) if first.size == self.size)
+
+    def first(self, count: int) -> "Group":
+        """The first ranks, with a channel apart from that of the gradients. All must ask; the rest get one alone."""
+        if count not in self._firsts:
+            self.meetings += 1
+            members = dist.new_group(list(range(count)), timeout=NEVER) if count > 1 else None
+            joins = count > 1 and self.rank < count
+            self._firsts[count] = Group(self.device, distributed=joins, one_host=self._one_host, members=members)
+        return self._firsts[count]
 
     def start_sum(self, *tensors: torch.Tensor) -> Future[torch.Tensor]:
         """Begin to replace flat tensors with their sums over all ranks. Gives the last, once all are done."""
         self.meetings += 1
         if self.distributed and (tensors[0].is_cuda or (self.size > 1 and not self._memory)):
-            *others, last = [dist.all_reduce(tensor, async_op=True).get_future() for tensor in tensors]
+            *others, last = [
+                dist.all_reduce(tensor, group=self._members, async_op=True).get_future() for tensor in tensors
+            ]
 
             def finish(done: Future[list[torch.Tensor]]) -> torch.Tensor:
                 for other in others:
@@ -49,15 +75,24 @@ class Group:
             self.start_sum((tensor if self.rank == 0 else tensor.zero_()).view(torch.uint8))
         elif self.size > 1:
             self.meetings += 1
-            dist.broadcast(tensor.view(torch.uint8), 0)
+            dist.broadcast(tensor.view(torch.uint8), 0, self._members)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             self.meetings += 1
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self._members)
         return values
+
+    def gather_on_first(self, value: Any) -> list[Any]:
+        """On rank 0, every rank's value. It may hold objects of a script's own classes."""
+        if self.size == 1:
+            return [value]
+        self.meetings += 1
+        others: list[Any] | None = None if self.rank else [None] * self.size
+        dist.gather_object(cloudpickle.dumps(value) if self.rank else b"", others, 0, self._members)
+        return [value, *map(cloudpickle.loads, others[1:])] if others else []
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is set on any rank."""

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lockstep.datasets import flat
 from lockstep.datasets.errors import LockstepError
 from lockstep.trainers.storage import Folder
 
@@ -97,10 +98,6 @@ def _table(rows: list[Row]) -> pa.Table:
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
-    # pa.array imports pandas, which would hold up the training thread for longer than a small epoch.
     if kind == pa.string():
-        texts = [value.encode() for value in values]
-        buffers = [np.cumsum([0, *map(len, texts)], dtype=np.int32), b"".join(texts)]
-    else:
-        buffers = [np.array(values, np.int64 if kind == pa.int64() else np.float64)]
-    return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])
+        return flat.strings(values)
+    return flat.numbers(np.array(values, np.int64 if kind == pa.int64() else np.float64))

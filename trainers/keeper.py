@@ -43,6 +43,16 @@ class Keeper:
     def has_evaluation(self) -> bool:
         return any(self._evaluations().values())
 
+    @property
+    def sound(self) -> Checkpoint | None:
+        """The newest that a diverged run may go back to."""
+        return next((c for _, c in sorted(self._whole.items(), reverse=True) if c.standing.is_sound), None)
+
+    def drop_after(self, step: int) -> None:
+        """Newest first, so that a kill leaves a past that the run has really been through."""
+        for later in sorted((other for other in self._whole if other > step), reverse=True):
+            checkpoints.delete(self._whole.pop(later).folder)
+
     def check_writable(self) -> None:
         """Fail now, and not at the first checkpoint."""
         (self._run / "checkpoints").write(".probe", b"")
@@ -59,14 +69,16 @@ class Keeper:
             if isinstance(damage, Unfinished):
                 checkpoints.delete(folder)
             else:
-                folder.move_to(self._run / "damaged" / f"{folder.path.rpartition('/')[2]}-{time.time():.0f}")
+                folder.move_to(self._run / "damaged" / f"{folder.name}-{time.time():.0f}")
 
-    def save(self, snapshot: Snapshot, history_rows: int, monitor: str | None, keep: int) -> None:
+    def save(self, snapshot: Snapshot, history_rows: int, monitor: str | None, keep: int, keep_sound: bool) -> None:
         """Write a checkpoint, and only then delete those that it replaces."""
         step = snapshot.standing.step
         self._whole[step] = checkpoints.write(self._run, snapshot, history_rows, self._whole.get(step))
+        sound = self.sound if keep_sound else None
         for old in self._whole.keys() - kept(self._evaluations(), monitor, keep):
-            checkpoints.delete(self._whole.pop(old).folder)
+            if not self._whole[old].standing.is_permanent and self._whole[old] != sound:
+                checkpoints.delete(self._whole.pop(old).folder)
 
     def _evaluations(self) -> dict[int, dict[str, float]]:
         return {step: checkpoint.metrics for step, checkpoint in self._whole.items()}

@@ -5,117 +5,176 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from lockstep.datasets import generators
-from lockstep.datasets.errors import Refused, RunFailed, suggest
-from lockstep.datasets.feed import Seat, Share, Supply, open_feeds
-from lockstep.datasets.splits import Split
-from lockstep.trainers import codec, precision
+from lockstep.datasets.errors import Refused
+from lockstep.datasets.feed import Feed, Share
+from lockstep.trainers import codec
+from lockstep.trainers.checkpoints import name_at
 from lockstep.trainers.durations import Duration
-from lockstep.trainers.events import Advanced, Event, Link, Logged, Snapshot, Started
-from lockstep.trainers.group import Group
-from lockstep.trainers.learner import Learner
-from lockstep.trainers.means import Sums, means, read_back, to_floats
+from lockstep.trainers.evaluator import Evaluator, Verdict
+from lockstep.trainers.events import Snapshot, Started
+from lockstep.trainers.hooks import Hooks
+from lockstep.trainers.learner import Diverged, Learner
 from lockstep.trainers.options import Options
-from lockstep.trainers.ranking import Metrics, Monitor, metric_key
+from lockstep.trainers.ranking import Metrics, Monitor
 from lockstep.trainers.replicas import Wishes
+from lockstep.trainers.reporter import Reporter
 from lockstep.trainers.standing import Standing
-from lockstep.trainers.stepper import Outcome, Stepper
-from lockstep.trainers.trainer import Progress, Trainer, plan
-
-MOST_SKIPS_IN_A_ROW = 20
-_REPORT_SECONDS = 0.5
+from lockstep.trainers.stepper import Stepper
+from lockstep.trainers.tasks import Rank
+from lockstep.trainers.trainer import Progress, plan
 
 
 @dataclass(frozen=True)
 class Resume:
-    """A checkpoint to continue from."""
+    """A checkpoint to start from."""
 
     standing: Standing
     files: dict[str, bytes]
+    is_fork: bool = False
+    skip_to: int | None = None
+    """After a divergence, the step to carry on with."""
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Cuts a run short, with its schedule as it would be."""
+
+    last_step: int
+    eval_micro_batches: int
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """The run diverged, and may go back."""
+
+    step: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Training:
+    """The `Task` of a run."""
+
+    options: Options
+    dir: str
+    resume: Resume | None
+    initial: dict[str, Any] | None = None
+    """The weights of `init_from`."""
+    rehearsal: Rehearsal | None = None
+
+    def run(self, rank: Rank) -> str | Rollback | None:
+        """Train to the end, and say what ended it. None means that a stop was requested."""
+        order, total = plan(rank.trainer, rank.splits["train"])
+        with rank.working(Progress(0, total, order)) as feeds, torch.enable_grad():
+            return Loop(self, rank, feeds).run()
 
 
 class Loop:
     """One rank's part in a run."""
 
-    def __init__(
-        self, trainer: Trainer, options: Options, splits: Mapping[str, Split], supply: Supply, group: Group, link: Link
-    ) -> None:
-        assert trainer.micro_batch is not None
-        self._trainer, self._group, self._link = trainer, group, link
-        seat = Seat(trainer.micro_batch, group.rank, group.size)
-        self._feeds = open_feeds(splits, supply, seat, trainer.seed, group.device)
-        self._order, self._total = plan(trainer, splits["train"])
+    def __init__(self, task: Training, rank: Rank, feeds: Mapping[str, Feed]) -> None:
+        trainer, group, options = rank.trainer, rank.group, task.options
+        self._task, self._trainer, self._group, self._link, self._feed = task, trainer, group, rank.link, feeds["train"]
+        self._order, self._total = trainer.progress.order, trainer.progress.total_steps
+        self._end = min(self._total, task.rehearsal.last_step) if task.rehearsal else self._total
         self._log_every, self._eval_every, self._save_every = map(
             Duration.parse, (options.log_every, trainer.eval_every, options.save_every)
         )
+        self._keep_every = Duration.parse(options.keep_every) if options.keep_every else None
+        self._first_eval = (
+            Duration.parse(trainer.first_eval, zero=True).steps(self._order) if trainer.first_eval else None
+        )
         monitor = trainer.monitor and Monitor.parse(trainer.monitor)
-        self._monitor = monitor if monitor and monitor.split in splits else None
-        self._standing = Standing(self._total)
-        self._unread: list[Outcome] = []
-        self._loss = math.nan
-        self._waited = 0.0
-        self._stepper: Stepper | None = None
+        self._monitor = monitor if monitor and monitor.split in feeds else None
 
-    @property
-    def passes(self) -> int:
-        """Forward passes so far. May be read from another thread."""
-        return self._stepper.passes if self._stepper else 0
+        self._learner = Learner(trainer, group, task.initial)
+        if not self._monitor and any(updater.pacer.needs_monitor for updater in self._learner.updaters):
+            raise Refused("A plateau schedule follows the value of monitor. Set monitor, and give its evaluation set.")
+        self._hooks = Hooks(self._learner, group, task.dir)
+        self._standing = (
+            self._restore(task.resume) if task.resume else Standing(self._total, owes_evaluation=self._first_eval == 0)
+        )
+        self._stepper = Stepper(self._learner, group)
+        evaluated = {name: feed for name, feed in feeds.items() if name != "train"}
+        self._evaluator = Evaluator(self._learner, evaluated, group, rank.link.stop_requested)
+        self._reporter = Reporter(self._learner, self._standing, self._hooks, group, rank.link)
+        trainer._sealed = True
 
-    def run(self, resume: Resume | None) -> str | None:
-        """Train to the end, and say what ended it. None means that a stop was requested."""
-        device = self._group.device
-        with generators.borrowed(self._trainer.seed, device), precision.matmuls(self._trainer.precision, device):
-            vars(self._trainer)["_progress"] = Progress(0, self._total, self._order)
-            self._learner = Learner(self._trainer, self._group)
-            if resume:
-                self._restore(resume)
-            self._stepper = Stepper(self._learner, self._group)
-            self._trainer._sealed = True
-            self._send(Started(self._standing.step))
-            shares = self._feeds["train"].steps(self._order, self._standing.step, self._total)
-            with torch.enable_grad(), ExitStack() as stack:
-                for feed in self._feeds.values():
-                    stack.callback(feed.close)
-                stack.callback(shares.close)
-                return self._train(self._stepper, shares)
-
-    def _train(self, stepper: Stepper, shares: Iterator[Share]) -> str | None:
-        standing, order = self._standing, self._order
-        self._report(time.perf_counter())
+    def run(self) -> str | Rollback | None:
+        standing, resume = self._standing, self._task.resume
+        if not standing.owes_evaluation:
+            self._try_evaluating()
+        self._reporter.send(Started(dict(self._feed.pads)))
+        self._reporter.call_hooks("before_training")
+        self._reporter.report()
         self._save_at = time.perf_counter() + self._save_every.seconds
-        stopped = standing.owes_evaluation and self._evaluate_and_save(stepper, stop=False)
+        if resume and resume.skip_to is not None:
+            self._reporter.log({"train": {"rolled_back": resume.skip_to - resume.standing.step}})
+        if resume and not resume.is_fork and resume.skip_to is None:
+            self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
+        elif not standing.owes_evaluation and (resume or self._task.options.keep_initial or self._trainer.rollbacks):
+            self._save({}, is_sound=True)
+        try:
+            with closing(self._feed.steps(self._order, standing.step, self._end)) as shares:
+                self._train(shares)
+        except Diverged as error:
+            if len(standing.rollbacks) >= self._trainer.rollbacks:
+                raise
+            return Rollback(standing.step, str(error))
+        self._reporter.call_hooks("after_training")
+        return self._ending()
 
-        while not stopped and not standing.ending(self._total, self._trainer.patience):
+    def _train(self, shares: Iterator[Share]) -> None:
+        standing, reporter = self._standing, self._reporter
+        stopped = standing.owes_evaluation and self._evaluate_and_save(stop=False)
+        watched, epoch = self._hooks.watch("after_step"), self._order.steps_per_epoch
+
+        while not stopped and not self._ending():
             log_at, evaluate_at, save_at = (
-                min(cadence.next_after(standing.step, order), self._total)
-                for cadence in (self._log_every, self._eval_every, self._save_every)
+                self._due(self._log_every),
+                self._evaluation_due(),
+                self._due(self._save_every),
             )
+            save_at = min(save_at, self._due(self._keep_every)) if self._keep_every else save_at
+            epoch_at = (standing.step // epoch + 1) * epoch
             wishes = Wishes()
-            while standing.step < min(log_at, evaluate_at, save_at) and not any(wishes):
+            while standing.step < min(log_at, evaluate_at, save_at, epoch_at) and not any(wishes):
                 before = time.perf_counter()
                 share = next(shares)
                 now = time.perf_counter()
-                self._waited += now - before
-                outcome = stepper.train(standing.step, share, self._wishes(now))
+                outputs: dict[str, Any] | None = {} if watched else None
+                outcome = self._stepper.train(standing.step, share, self._wishes(now), outputs)
                 standing.step += 1
                 wishes = outcome.wishes
-                self._unread.append(outcome)
-                if now > self._report_at or outcome.updated is False:
-                    self._report(time.perf_counter())
+                reporter.add(outcome, now, now - before)
+                if watched:
+                    reporter.call_hooks("after_step", share.micro_batches[0].columns, outputs)
 
             stopped = wishes.stop
             if standing.step == log_at:
-                self._log()
+                reporter.log_training()
+            if standing.step == epoch_at:
+                reporter.call_hooks("after_epoch")
             if standing.step == evaluate_at:
-                stopped = self._evaluate_and_save(stepper, stopped)
+                stopped = self._evaluate_and_save(stopped)
             elif standing.step == save_at or any(wishes):
                 self._save({})
-        return standing.ending(self._total, self._trainer.patience)
+
+    def _ending(self) -> str | None:
+        return self._standing.ending(self._end, self._trainer.patience)
+
+    def _due(self, cadence: Duration) -> int:
+        return min(cadence.next_after(self._standing.step, self._order), self._end)
+
+    def _evaluation_due(self) -> int:
+        is_first = self._first_eval is not None and self._standing.step < self._first_eval
+        return min(self._first_eval or 0, self._end) if is_first else self._due(self._eval_every)
 
     def _wishes(self, now: float) -> Wishes:
         # Clocks differ between ranks, so rank 0's decides.
@@ -124,110 +183,103 @@ class Loop:
             self._save_at = math.inf
         return Wishes(self._link.stop_requested(), save)
 
-    def _evaluate_and_save(self, stepper: Stepper, stop: bool) -> bool:
+    def _try_evaluating(self) -> None:
+        """So that a fault shows now. A summary may fail for want of rows, so a whole evaluation must confirm it."""
+        with self._learner.evaluating():
+            if self._group.any(bool(self._evaluator.run(self._monitor, most=1).failure)):
+                self._learner.check_shapes()
+                self._raise_together(self._evaluator.run(self._monitor))
+
+    def _evaluate_and_save(self, stop: bool) -> bool:
         """Says whether the run is to stop. If so, the evaluation is left for the next start."""
-        self._report(time.perf_counter())
-        results, failure = (None, None) if stop else self._evaluate(stepper)
-        self._standing.owes_evaluation = results is None
-        metrics = {metric_key(split, k): v for split, values in (results or {}).items() for k, v in values.items()}
-        if results:
+        standing, reporter = self._standing, self._reporter
+        reporter.report()
+        if self._trainer.rollbacks and (divergence := self._learner.divergence()):
+            raise divergence
+        verdict = Verdict(False) if stop else self._evaluate()
+        standing.owes_evaluation = not verdict.is_whole
+        if verdict.splits:
             if self._monitor:
-                self._standing.count_evaluation(metrics, self._monitor)
-            if self._standing.ending(self._total, self._trainer.patience):
-                self._log()
-            self._send_values(results)
-        self._save(metrics)
-        if results is None:  # No rank raises before the checkpoint is safe.
+                standing.count_evaluation(verdict.metrics, self._monitor)
+            if self._ending():
+                reporter.log_training()
+            for updater in self._learner.updaters:
+                updater.pacer.evaluated(verdict.metrics)
+            reporter.log(verdict.splits, is_evaluation=True)
+        reporter.show(verdict.media)
+        is_sound = not standing.skipped_in_a_row and math.isfinite(verdict.metrics.get("loss", 0))
+        self._save(verdict.metrics, is_sound=(is_sound and verdict.is_whole) or not standing.step)
+        if not verdict.is_whole:
             self._link.wait_until_saved()
-            self._group.any(False)
-        if failure:
-            raise failure
-        return results is None
+            self._raise_together(verdict)
+        return not verdict.is_whole
 
-    def _evaluate(self, stepper: Stepper) -> tuple[dict[str, dict[str, float]] | None, Exception | None]:
-        """The metrics of each evaluation set, unless a stop or an error on any rank cuts it short.
+    def _evaluate(self) -> Verdict:
+        hooks, rehearsal = self._hooks, self._task.rehearsal
+        undo = hooks.undo_point()
+        watcher = (lambda *seen: hooks.call("after_eval_batch", *seen)) if hooks.watch("after_eval_batch") else None
+        with self._learner.evaluating():
+            verdict = self._evaluator.run(self._monitor, watcher, rehearsal.eval_micro_batches if rehearsal else None)
+            try:
+                if verdict.is_whole:
+                    hooks.call("after_evaluation", dict(verdict.metrics))
+            except Exception as error:
+                verdict.failure = error
+        if self._group.any(bool(verdict.failure)) or not verdict.is_whole:
+            undo()
+            return Verdict(False, verdict.failure)
+        return verdict
 
-        This rank's error is handed back, so that the training done so far can be saved first.
-        """
-        results = {}
-        for split in [name for name in self._feeds if name != "train"]:
-            sums: Sums = {}
-            cut_short, failure = False, None
-            with stepper.evaluating():
-                try:
-                    for micro_batch in self._feeds[split].once():
-                        if cut_short := self._link.stop_requested():
-                            break
-                        stepper.evaluate(split, micro_batch, sums)
-                except Exception as error:
-                    cut_short, failure = True, error
-            if self._group.any(cut_short):
-                return None, failure
-            results[split] = means(self._group.sum_totals(read_back([sums])))
-        if self._monitor and self._monitor.name not in (names := results[self._monitor.split]):
-            found = f"monitor={self._trainer.monitor!r} names a metric that the evaluation does not return."
-            return None, Refused(f"{found} {suggest(self._monitor.name, names)}")
-        return results, None
+    def _raise_together(self, verdict: Verdict) -> None:
+        """No rank raises before the others are here, and so before a checkpoint is safe."""
+        self._group.any(False)
+        if verdict.failure:
+            raise verdict.failure
 
-    def _read_outcomes(self) -> None:
-        """Count the steps taken since the last call. On a GPU, only this makes the host wait for them."""
-        standing = self._standing
-        outcomes, self._unread = self._unread, []
-        updated = to_floats([outcome.updated for outcome in outcomes])
-        for flag in updated:
-            standing.count_step(bool(flag))
-            if standing.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or standing.skipped >= self._total:
-                raise RunFailed(
-                    f"The loss or its gradient was non-finite (NaN or infinite) in {standing.skipped_in_a_row} "
-                    f"steps in a row, by step {standing.step}. Lower lr, set clip, or look for NaN in the data: "
-                    f"ls.batch(trainer, {standing.step - 1}) gives the last batch."
-                )
-        if fresh := read_back(outcome.sums for outcome, flag in zip(outcomes, updated, strict=True) if flag):
-            self._loss = means(fresh)["loss"]
-            standing.unlogged = read_back([standing.unlogged, fresh])
-
-    def _report(self, now: float) -> None:
-        self._read_outcomes()
-        self._report_at = now + _REPORT_SECONDS
-        step = self._standing.step
-        self._send(
-            Advanced(step, self._order.samples_after(step), self._loss, self._standing.skipped, now, self._waited)
-        )
-
-    def _log(self) -> None:
-        self._read_outcomes()
-        standing = self._standing
-        values = means(self._group.sum_totals(standing.unlogged))
-        if values:
-            values.setdefault("lr", self._learner.updater.last_lr)
-        if standing.unlogged_skips:
-            values["skipped"] = standing.unlogged_skips
-        standing.unlogged, standing.unlogged_skips = {}, 0
-        if values:
-            self._send_values({"train": values})
-
-    def _save(self, metrics: Metrics) -> None:
-        self._read_outcomes()
-        unlogged = self._group.sum_totals(self._standing.unlogged)
-        if self._group.rank == 0:
+    def _save(self, metrics: Metrics, is_sound: bool = False) -> None:
+        self._reporter.read_outcomes()
+        standing, step = self._standing, self._standing.step
+        unlogged = self._group.sum_totals(standing.unlogged)
+        # Where a run goes back to, and from, must not depend on when it happened to save.
+        if self._group.rank == 0 and not (self._trainer.rollbacks and self._learner.divergence()):
             self._link.wait_until_saved()
-            standing = dataclasses.replace(self._standing, unlogged=unlogged)
-            self._link.send(Snapshot(standing, metrics, self._learner.snapshot()))
-            self._save_at = time.perf_counter() + self._save_every.seconds
+            every = self._keep_every
+            is_permanent = (
+                bool(every and every.next_after(step - 1, self._order) == step)
+                if step
+                else self._task.options.keep_initial
+            )
+            samples = self._order.samples_after(step)
+            standing = dataclasses.replace(
+                standing, unlogged=unlogged, samples=samples, is_permanent=is_permanent, is_sound=is_sound
+            )
+            self._link.send(
+                Snapshot(standing, metrics, codec.pack(self._learner.state() | {"hooks": self._hooks.state_dict()}))
+            )
+            if self._hooks.watch("after_checkpoint"):
+                self._link.wait_until_saved()
+                self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
+        self._save_at = time.perf_counter() + self._save_every.seconds
 
-    def _restore(self, resume: Resume) -> None:
-        self._learner.restore(codec.unpack(resume.files), resume.standing.total_steps)
+    def _checkpoint_path(self) -> str:
+        return f"{self._task.dir}/{name_at(self._standing.step)}"
+
+    def _restore(self, resume: Resume) -> Standing:
+        state, standing = codec.unpack(resume.files), copy.deepcopy(resume.standing)
         resume.files.clear()  # They would otherwise stay in memory for the whole run.
-        self._learner.set_step(resume.standing.step)
-        self._standing = copy.deepcopy(resume.standing)
-        self._standing.total_steps = self._total
+        if resume.is_fork:
+            self._learner.fork(state, standing.step)
+        else:
+            self._learner.resume(state, standing.total_steps)
+            self._hooks.load_state_dict(state.get("hooks", {}))
+        if resume.skip_to is not None:
+            for updater in self._learner.updaters:
+                for _ in range(standing.step, resume.skip_to):
+                    updater.pacer.advance(False)
+            standing.rollbacks.append([standing.step, resume.skip_to])
+            standing.step, standing.owes_evaluation = resume.skip_to, resume.skip_to >= self._end
+        self._learner.set_step(standing.step)
+        standing.total_steps = self._total
         if self._group.rank:
-            self._standing.unlogged = {}  # They were summed over the ranks, so only one may hold them.
-
-    def _send_values(self, splits: dict[str, dict[str, float]]) -> None:
-        step = self._standing.step
-        self._send(Logged(step, self._order.samples_after(step) / self._order.rows, time.time(), splits))
-
-    def _send(self, event: Event) -> None:
-        if self._group.rank == 0:
-            self._link.send(event)
+            standing.unlogged = {}  # They were summed over the ranks, so only one may hold them.
+        return standing

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.datasets.errors import Refused
+from lockstep.trainers.pools import Collect, Score
 
 Number = float | Tensor
 """A float on the CPU. On a GPU a scalar tensor, since reading it would make the host wait."""
@@ -18,12 +19,56 @@ Sums = dict[str, tuple[Number, Number]]
 """The total and the count of each metric."""
 
 
+# Between a metric's name and the number of one of its terms.
+_TERM = "\0"
+
+
+class _Addable:
+    def __add__(self, other: Any) -> "Terms":
+        return Terms((*terms_of(self), *terms_of(other)))
+
+    def __radd__(self, other: Any) -> Any:
+        return self if type(other) is int and not other else Terms((*terms_of(other), *terms_of(self)))
+
+    def __sub__(self, other: Any) -> "Terms":
+        return self + other * -1
+
+    def __mul__(self, weight: Any) -> Any:
+        raise NotImplementedError
+
+    def __rmul__(self, weight: Any) -> Any:
+        return self * weight
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (1 / divisor)
+
+
 @dataclass(frozen=True)
-class Mean:
-    """A mean given outright as a total and a count. Both are summed over the batch before dividing."""
+class Terms(_Addable):
+    """A sum of means, each with a count of its own."""
+
+    terms: tuple[Any, ...]
+
+    def __mul__(self, weight: Any) -> "Terms":
+        return Terms(tuple(term * weight for term in self.terms))
+
+
+def terms_of(value: Any) -> tuple[Any, ...]:
+    return value.terms if isinstance(value, Terms) else (value,)
+
+
+@dataclass(frozen=True)
+class Mean(_Addable):
+    """A mean given outright as a total and a count. Both are summed over the batch before dividing.
+
+    Means can be weighted and added, and each is still divided by its own count.
+    """
 
     total: Any
     count: Any
+
+    def __mul__(self, weight: Any) -> "Mean":
+        return Mean(self.total * weight, self.count)
 
     @classmethod
     def of(cls, values: Tensor, mask: Tensor | None = None) -> "Mean":
@@ -36,50 +81,47 @@ class Mean:
         return cls(values.masked_fill(~keep, 0), keep)
 
 
-def add_outputs(sums: Sums, outputs: Any, rows: int, method: str) -> None:
-    """Add what `step` or `eval_step` returned for a micro-batch of `rows` rows."""
+def add_outputs(sums: Sums, outputs: Any, rows: int, method: str, prefix: str = "") -> Sums:
+    """Add the means among what `step` or `eval_step` returned for a micro-batch. Gives that micro-batch's own."""
     if not isinstance(outputs, Mapping):
         raise Refused(f'{method} returned a {type(outputs).__name__}. Return a dict, like {{"loss": loss}}.')
+    own: Sums = {}
     for name, value in outputs.items():
-        if isinstance(value, np.ndarray | np.generic):
-            value = torch.as_tensor(value)
-        if not isinstance(name, str) or not isinstance(value, Tensor | Mean | int | float):
-            raise Refused(
-                f"{method} returned a {type(value).__name__} under {name!r}. "
-                "Each entry needs a string for a name, and a number, a tensor or an ls.Mean."
-            )
-        if isinstance(value, Mean):
-            total, count = _sum(value.total), _sum(value.count)
-        elif isinstance(value, Tensor) and value.ndim:
-            total, count = _sum(value), value.numel()
-        else:
-            total, count = _sum(value) * rows, rows
-        before = sums.get(name)
-        sums[name] = (total, count) if before is None else (before[0] + total, before[1] + count)
+        if not isinstance(name, str):
+            raise Refused(f"{method} returned an entry under {name!r}. Each needs a string for a name.")
+        if isinstance(value, Terms):
+            own |= {f"{name}{_TERM}{i}": _pair(term, rows, method, name) for i, term in enumerate(value.terms)}
+        elif not isinstance(value, Collect | Score):
+            own[name] = _pair(value, rows, method, name)
+    for name, pair in own.items():
+        before = sums.get(prefix + name)
+        sums[prefix + name] = pair if before is None else (before[0] + pair[0], before[1] + pair[1])
+    return own
 
 
-def loss_to_minimise(outputs: Mapping[str, Any], rows: int, batch_rows: int) -> Tensor:
-    """This micro-batch's total loss over the rows of the batch. The true count corrects the divisor later."""
-    if "loss" not in outputs:
-        raise Refused(f'step returned {list(outputs)} and no "loss", which is what training minimises.')
-    value = outputs["loss"]
+def metric_name(key: str) -> str:
+    """Of an entry of `Sums`, which may be one of its terms."""
+    return key.partition(_TERM)[0]
+
+
+def term_counts(loss: Terms, rows: int) -> list[Number]:
+    return [_pair(term, rows, "step", "loss")[1] for term in loss.terms]
+
+
+def share_of_loss(value: Any, rows: int, divisor: float) -> Tensor | None:
+    """A micro-batch's total of one term of the loss, over a divisor. None if it is a constant."""
     loss = value.total if isinstance(value, Mean) else value
     if not isinstance(loss, Tensor) or not loss.requires_grad:
-        if _sum(loss) != 0 and math.isfinite(_sum(loss)):
-            raise Refused(
-                'The "loss" has no gradient. Return the tensor that the model\'s output leads to, '
-                "with no .item(), .detach() or torch.no_grad() on the way."
-            )
-        return torch.zeros((), requires_grad=True)
+        return None
     if loss.ndim or isinstance(value, Mean):
-        return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32)) / batch_rows
-    return loss if rows == batch_rows else loss * (rows / batch_rows)
+        return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32)) / divisor
+    return loss if rows == divisor else loss.to(torch.promote_types(loss.dtype, torch.float32)) * (rows / divisor)
 
 
 def refuse_bare_loss(outputs: Mapping[str, Any], padding: str) -> None:
     """A mean over tokens that is taken for a mean over rows would be silently wrong."""
     loss = outputs.get("loss")
-    if loss is not None and not isinstance(loss, Mean) and not getattr(loss, "ndim", 0):
+    if loss is not None and not any(isinstance(term, Mean) or getattr(term, "ndim", 0) for term in terms_of(loss)):
         raise Refused(
             f'The batch is padded (it has {padding}), so a bare scalar "loss" does not say how many items '
             "it is the mean of. Write one of:\n"
@@ -107,15 +149,46 @@ def to_floats(numbers: list[Number]) -> list[float]:
     return [next(values) if isinstance(number, Tensor) else number for number in numbers]
 
 
-def means(totals: Mapping[str, tuple[float, float]]) -> dict[str, float]:
-    """Each total over its count. The mean of nothing is NaN."""
-    return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
+def means(totals: Mapping[str, tuple[float, float]], *, of_nothing: float | None = math.nan) -> dict[str, float]:
+    """Each total over its count, and for a sum of terms the sum of those that counted anything.
+
+    A metric that counted nothing is `of_nothing`, or is left out if that is None.
+    """
+    values: dict[str, float | None] = {}
+    for key, (total, count) in totals.items():
+        before = values.setdefault(name := metric_name(key), None)
+        if count:
+            values[name] = total / count if before is None else before + total / count
+    filled = {name: of_nothing if value is None else value for name, value in values.items()}
+    return {name: value for name, value in filled.items() if value is not None}
 
 
-def _sum(value: Any) -> Number:
+def total_loss(values: Mapping[str, float], prefixes: Iterable[str]) -> dict[str, float]:
+    """The sum of the losses of a step's phases, if it has any."""
+    losses = [values[f"{prefix}loss"] for prefix in prefixes if f"{prefix}loss" in values]
+    return {"loss": sum(losses)} if losses else {}
+
+
+def as_number(value: Any) -> Number:
+    """The sum of a tensor's values, or a number as it is."""
     if not isinstance(value, Tensor):
         return float(value)
     if value.is_cpu and not value.ndim:
         return value.item()
     total = value.detach().sum(dtype=torch.float64)
     return total.item() if total.is_cpu else total
+
+
+def _pair(value: Any, rows: int, method: str, name: str) -> tuple[Number, Number]:
+    if isinstance(value, Mean):
+        return as_number(value.total), as_number(value.count)
+    if isinstance(value, np.ndarray | np.generic):
+        value = torch.as_tensor(value)
+    if not isinstance(value, Tensor | int | float):
+        raise Refused(
+            f"{method} returned a {type(value).__name__} under {name!r}. Each entry is a number, a tensor, an "
+            "ls.Mean, an ls.Collect(values), or for a torchmetrics metric an ls.Score(metric, predictions, targets)."
+        )
+    if isinstance(value, Tensor) and value.ndim:
+        return as_number(value), value.numel()
+    return as_number(value) * rows, rows

@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from lockstep.trainers.durations import WallTime, Work, WorkOrWallTime
 from lockstep.trainers.fields import fields_of, resolve
+from lockstep.trainers.pointers import OptionalPointer
 
-RESERVED = ("compile", "shard", "deterministic", "fork")
+RESERVED = ("compile", "shard", "deterministic")
 """Names that fields may not take, though they are not options."""
 
 
@@ -34,6 +35,7 @@ class Options:
     dir: Annotated[
         str | None, BeforeValidator(_location), "the run directory, a path or URI; a new one under runs/ if unset"
     ] = None
+    fork: Annotated[OptionalPointer, "a checkpoint whose whole state a new run starts from"] = None
     workers: Annotated[
         int | tuple[int, int], BeforeValidator(_workers), "how many workers, or a range such as 1..4"
     ] = 1
@@ -41,6 +43,8 @@ class Options:
     gpu_share: Annotated[float, Field(gt=0, le=1), "the part of a GPU that each worker takes"] = 1.0
     save_every: Annotated[WorkOrWallTime, "how often to save, besides at each evaluation"] = "10min"
     keep: Annotated[PositiveInt, "how many of the best checkpoints to keep, besides the latest"] = 3
+    keep_every: Annotated[Work | None, "how often to save a checkpoint that is never deleted"] = None
+    keep_initial: Annotated[bool, "keep a checkpoint of the initial weights"] = False
     log_every: Annotated[Work, "how often to log the training metrics"] = "50step"
     max_failures: Annotated[NonNegativeInt, "how often to restart after a worker dies or hangs"] = 3
     hang_after: Annotated[WallTime, "how long Ray workers may make no progress"] = "10min"

@@ -1,42 +1,80 @@
 """Readies a Trainer for a run: checks it, and builds its data."""
 
 import copy
-from collections.abc import Generator
-from contextlib import closing
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from lockstep.datasets import generators
+from lockstep.datasets.data import Data
 from lockstep.datasets.errors import Refused, suggest
 from lockstep.datasets.feed import Here, Seat, open_feeds
-from lockstep.datasets.fitted import Fitted
+from lockstep.datasets.fitted import Fitted, convert, fit
 from lockstep.datasets.labels import shared_classes
-from lockstep.datasets.splits import Split, as_splits, make_readable, serving
+from lockstep.datasets.splits import Split, as_sets, as_split, make_readable, serving
 from lockstep.trainers.attributes import stateful
 from lockstep.trainers.fields import resolve
 from lockstep.trainers.ranking import Monitor
 from lockstep.trainers.trainer import Trainer, overrides, plan, trainer_fields
 
 
-def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[str, Split], Fitted]:
+class Built(NamedTuple):
+    """What `build_data` came to, besides the data."""
+
+    fitted: Fitted
+    attributes: list[str]
+    """The Trainer's attributes that it set."""
+
+
+def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[str, Split], Built]:
     """A copy of the Trainer on which `build_data` has run, and its data. The caller's stays as it was."""
+    trainer = own_copy(given, needs)
+    before = dict(vars(trainer))
+    with building_data(trainer):
+        sets = {name: without_classes(trainer, data) for name, data in as_sets(trainer.build_data()).items()}
+        attributes = [name for name, value in vars(trainer).items() if value is not before.get(name)]
+        check_fields(trainer)
+        fitted = fit(sets)
+        set_fitted(trainer, fitted)
+        splits = {
+            name: as_split(name, trainer._arrange(name, convert(name, data, fitted))) for name, data in sets.items()
+        }
+    return trainer, splits, Built(fitted, attributes)
+
+
+def own_copy(given: Trainer, needs: tuple[str, ...]) -> Trainer:
+    """One that may be changed, of a Trainer that must have these methods."""
     if not isinstance(given, Trainer):
         found = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
         raise Refused(f"Expected an instance of a Trainer, like MyTrainer(), and got {found}.")
     for method in needs:
         if not overrides(given, method):
             raise Refused(f"{type(given).__name__} has no {method} method. Add one.")
-
     trainer = copy.copy(given)
     visible = {name: value for owner in (*type(given).__mro__[::-1], given) for name, value in vars(owner).items()}
     vars(trainer).update(copy.deepcopy({name: value for name, value in visible.items() if stateful({name: value})}))
-    _check_fields(trainer)
-    with generators.borrowed(trainer.seed), shared_classes():
-        splits, fitted = as_splits(trainer.build_data())
-    _check_fields(trainer)
-    for name, value in vars(fitted).items():
+    check_fields(trainer)
+    return trainer
+
+
+@contextmanager
+def building_data(trainer: Trainer, classes: Iterable[list[str]] = ()) -> Iterator[None]:
+    """The context in which a Trainer's data sets are made."""
+    with generators.borrowed(trainer.seed), shared_classes(classes):
+        yield
+
+
+def without_classes(trainer: Trainer, data: Data) -> Data:
+    """For a Trainer whose data sets each have classes of their own."""
+    return data if trainer._shares_classes else replace(data, classes={})
+
+
+def set_fitted(trainer: Trainer, fitted: Fitted) -> None:
+    """`self.classes` and `self.scales`, unless the Trainer has its own use for the names."""
+    for name in ("classes", "scales"):
         if not hasattr(trainer, name):
-            setattr(trainer, name, copy.deepcopy(value))
-    return trainer, splits, fitted
+            setattr(trainer, name, copy.deepcopy(getattr(fitted, name)))
 
 
 def check_monitor(trainer: Trainer, splits: list[str]) -> None:
@@ -69,16 +107,16 @@ def batch(trainer: Trainer, step: int) -> Any:
 def _batches(trainer: Trainer, first: int, end: int | None) -> Generator[Any, None, None]:
     if first < 0:
         raise Refused(f"step={first} is not valid: steps count from 0.")
-    trainer, splits, _ = prepare(trainer, needs=("build_data",))
+    trainer, splits, _ = prepare(trainer, needs=())
     splits = make_readable({"train": splits["train"]})
     order, total = plan(trainer, splits["train"])
     feed = open_feeds(splits, Here(splits), Seat(trainer.batch_size, 0, 1), trainer.seed, generators.CPU)["train"]
-    with serving(splits, 0 if end else -(-total // order.steps_per_epoch)), closing(feed):
+    with serving(splits, 0 if end else order.epochs_in(total)), closing(feed):
         for share in feed.steps(order, first, end or total):
             yield share.micro_batches[0].columns
 
 
-def _check_fields(trainer: Trainer) -> None:
+def check_fields(trainer: Trainer) -> None:
     """Fields may have been assigned since the Trainer was made."""
     fields = trainer_fields(type(trainer))
     given = {name: getattr(trainer, name) for name in fields if hasattr(trainer, name)}

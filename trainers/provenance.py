@@ -10,16 +10,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lockstep.datasets.fitted import Fitted
 from lockstep.datasets.splits import Split
 from lockstep.trainers.fields import REQUIRED, recorded
 from lockstep.trainers.options import Options
+from lockstep.trainers.preparation import Built
 from lockstep.trainers.record import Record
-from lockstep.trainers.trainer import Trainer, trainer_fields
+from lockstep.trainers.trainer import Trainer, plan, trainer_fields
 from lockstep.trainers.user_code import user_modules
 
 
-def describe(trainer: Trainer, options: Options, splits: Mapping[str, Split], fitted: Fitted) -> Record:
+def describe(trainer: Trainer, options: Options, splits: Mapping[str, Split], built: Built) -> Record:
     """The record of a start."""
     return Record(
         trainer=type(trainer).__name__,
@@ -27,10 +27,15 @@ def describe(trainer: Trainer, options: Options, splits: Mapping[str, Split], fi
         # A URI may hold credentials, and a directory may move.
         options={name: recorded(name, value) for name, value in vars(options).items() if name != "dir"},
         data={name: split.describe() for name, split in splits.items()},
-        classes=fitted.classes,
-        scales=fitted.scales,
+        classes=built.fitted.classes,
+        scales=built.fitted.scales,
         code=_code_checksums(type(trainer)),
         versions={"python": platform.python_version()} | {n: version(n) for n in ("lockstep", "torch", "pyarrow")},
+        inputs={
+            "coded": built.fitted.coded,
+            "attributes": built.attributes,
+            "epoch_rows": plan(trainer, splits["train"])[0].epoch_rows,
+        },
     )
 
 

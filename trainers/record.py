@@ -9,7 +9,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.trainers.storage import Folder
 
 NAME = "run.json"
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass
@@ -26,23 +26,32 @@ class Record:
     versions: dict[str, str]
     status: str = "running"
     message: str = ""
+    inputs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    origin: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, run: Folder) -> "Record":
         try:
-            stored = json.loads(run.read(NAME))
-            version = stored.pop("format")
-            if stored.pop("product") == "lockstep" and version in (1, FORMAT):
-                return cls(**(_from_format_1(stored) if version == 1 else stored))
+            return cls.parse(run.read(NAME), str(run))
         except (FileNotFoundError, NotADirectoryError):
             raise Refused(f"{run} is not a run: it has no {NAME}.") from None
+
+    @classmethod
+    def parse(cls, text: bytes, run: str) -> "Record":
+        try:
+            stored = json.loads(text)
+            version = stored.pop("format")
+            if stored.pop("product") == "lockstep" and version in range(1, FORMAT + 1):
+                return cls(**(_from_format_1(stored) if version == 1 else stored))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Refused(f"{run} is not a run: its {NAME} is damaged, or another program's.") from None
         raise Refused(f"{run} has format {version}, and this Lockstep reads up to {FORMAT}. Upgrade Lockstep.")
 
+    def text(self) -> bytes:
+        return json.dumps({"product": "lockstep", "format": FORMAT, **vars(self)}, indent=2).encode()
+
     def write(self, run: Folder) -> None:
-        stored = {"product": "lockstep", "format": FORMAT, **dataclasses.asdict(self)}
-        run.write(NAME, json.dumps(stored, indent=2).encode())
+        run.write(NAME, self.text())
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:

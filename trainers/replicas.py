@@ -13,7 +13,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.trainers.group import Group
-from lockstep.trainers.means import Number, Sums
+from lockstep.trainers.means import Number
 
 
 class Wishes(NamedTuple):
@@ -37,23 +37,33 @@ Forward = Callable[[], Tensor]
 class Alone:
     """The replicas of a run with one process."""
 
-    def begin(self, sums: Sums, wishes: Wishes) -> None:
-        """Start a step. The forward passes will add to `sums`."""
-        self._sums, self._wishes = sums, wishes
+    def __init__(self, only: list[nn.Parameter] | None) -> None:
+        """With `only`, no other parameter gets a gradient."""
+        self._only = only
+
+    def begin(self, wishes: Wishes) -> None:
+        """Start a step."""
+        self._wishes = wishes
+        self._loss: tuple[Number, Number] | None = None
+
+    def count(self, total: Number, count: Number) -> None:
+        """Add a micro-batch's loss, before its backward pass."""
+        self._loss = (total, count) if self._loss is None else (self._loss[0] + total, self._loss[1] + count)
 
     def accumulate(self, forward: Forward, last: bool) -> None:
         """Add one micro-batch's gradient. After the last, gradients are sums over all workers."""
-        forward().backward()
+        forward().backward(inputs=self._only)
 
     def agree(self) -> Agreement:
         """End the step."""
-        return Agreement(*self._sums["loss"], self._wishes)
+        return Agreement(*(self._loss or (0.0, 0.0)), self._wishes)
 
 
 class Replicas(Alone):
     """The replicas of a run on Ray Train workers."""
 
-    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
+    def __init__(self, parameters: list[nn.Parameter], group: Group, exclusive: bool) -> None:
+        super().__init__(parameters if exclusive else None)
         self._parameters = parameters
         self._group = group
         self._late_wishes: tuple[Tensor, torch.cuda.Event] | None = None
@@ -64,21 +74,21 @@ class Replicas(Alone):
 
         # DDP regroups its buckets at its second pass, which would make the first step of a resumed run add
         # in another order. These two passes are thrown away, and order the buckets last parameter first.
-        self.begin({}, Wishes())
+        self.begin(Wishes())
         for _ in range(2):
             self._ddp(partial(reduce, _Touch.apply, parameters, self._nothing())).backward()
 
-    def begin(self, sums: Sums, wishes: Wishes) -> None:
-        super().begin(sums, wishes)
+    def begin(self, wishes: Wishes) -> None:
+        super().begin(wishes)
         self._notes: Tensor | None = None
 
     def accumulate(self, forward: Forward, last: bool) -> None:
         if not last:
             with self._ddp.no_sync():
-                self._ddp(forward).backward()
+                self._ddp(forward).backward(inputs=self._only)
             return
         before = list(map(_gradient_version, self._parameters))
-        self._forward_to_sum(forward).backward()
+        self._forward_to_sum(forward).backward(inputs=self._only)
         if self._notes is None:  # DDP is still waiting for parameters that the pass left out.
             left_out = [
                 p for p, version in zip(self._parameters, before, strict=True) if _gradient_version(p) == version
@@ -120,7 +130,7 @@ class Replicas(Alone):
         """The loss, the wishes, and which parameters have a gradient here."""
         used = [parameter.grad is not None for parameter in self._parameters]
         self._unused = not all(used)
-        loss = self._sums.get("loss", (0.0, 0.0))
+        loss = self._loss or (0.0, 0.0)
         on_host = [0.0 if isinstance(number, Tensor) else number for number in loss]
         notes = torch.from_numpy(np.array([*on_host, *self._wishes, *used], np.float64))
         if self._group.device.type == "cuda":

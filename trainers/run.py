@@ -19,9 +19,9 @@ class Run:
     """A run, finished or still training. Needs no Ray and no user code, and each attribute reads afresh."""
 
     def __init__(self, dir: str | os.PathLike[str] | Folder) -> None:
-        self._folder = dir if isinstance(dir, Folder) else Folder.at(dir)
+        self.folder = dir if isinstance(dir, Folder) else Folder.at(dir)
         self._verified: set[Checkpoint] = set()
-        Record.read(self._folder)
+        Record.read(self.folder)
 
     def __repr__(self) -> str:
         return f"Run({self.dir!r}, status={self.status!r})"
@@ -29,40 +29,46 @@ class Run:
     @property
     def dir(self) -> str:
         """The run directory, as a path or URI."""
-        return str(self._folder)
+        return str(self.folder)
 
     @property
     def fields(self) -> dict[str, Any]:
         """The Trainer's fields, with the `micro_batch` in use."""
-        return Record.read(self._folder).fields
+        return Record.read(self.folder).fields
 
     @property
     def classes(self) -> dict[str, list[Any]]:
         """For each column of class indices, the names in order of index."""
-        return Record.read(self._folder).classes
+        return Record.read(self.folder).classes
 
     @property
     def scales(self) -> dict[str, dict[str, Any]]:
         """For each standardized column, the "mean" and "std" of the training rows."""
-        return Record.read(self._folder).scales
+        return Record.read(self.folder).scales
 
     @property
     def data(self) -> dict[str, dict[str, Any]]:
         """For each data set, its "rows", "fingerprint" and "window", and how many bad rows were "skipped"."""
-        return Record.read(self._folder).data
+        return Record.read(self.folder).data
+
+    @property
+    def rollbacks(self) -> list[range]:
+        """The steps that were given up after each divergence."""
+        kept = self.checkpoints
+        return [range(*steps) for steps in kept[-1].standing.rollbacks] if kept else []
 
     @property
     def status(self) -> str:
         """One of "running", "finished", "stopped" (by a signal), "failed" and "killed"."""
-        if Lock(self._folder).is_held():
+        if Lock(self.folder).is_held():
             return "running"
-        status = Record.read(self._folder).status
+        status = Record.read(self.folder).status
         return "killed" if status == "running" else status
 
     @property
     def history(self) -> pa.Table:
         """Every logged value: `step`, `epoch`, `time`, `split`, `name` and `value`."""
-        return history.read(self._folder)
+        return history.read(self.folder)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -74,7 +80,7 @@ class Run:
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints that the run keeps, oldest first."""
         found = []
-        for folder in checkpoints.folders(self._folder):
+        for folder in checkpoints.folders(self.folder):
             try:
                 checkpoint = Checkpoint(folder)
                 checkpoint.check_sizes()

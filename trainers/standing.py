@@ -20,6 +20,13 @@ class Standing:
     unlogged: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The training totals and counts since the last log."""
     unlogged_skips: int = 0
+    samples: int | None = None
+    """The rows of the steps so far."""
+    rollbacks: list[list[int]] = field(default_factory=list)
+    """The first step and the end of each range of steps that was given up after a divergence."""
+    is_permanent: bool = False
+    is_sound: bool = False
+    """A run that diverges later may come back here."""
 
     def count_step(self, updated: bool) -> None:
         self.skipped += not updated

@@ -1,9 +1,9 @@
-"""One training step, and one evaluation of a micro-batch."""
+"""One training step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import NamedTuple
+import math
+from contextlib import nullcontext
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +11,17 @@ from torch import Tensor
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import MicroBatch, Share
 from lockstep.datasets.generators import seed_all
+from lockstep.datasets.order import count_cuts
+from lockstep.datasets.rows import copied
 from lockstep.datasets.seeds import derive
-from lockstep.trainers.buffers import Buffers, one_row_batch_norm
+from lockstep.trainers import gathering, means
+from lockstep.trainers.buffers import one_row_batch_norm
 from lockstep.trainers.group import Group
 from lockstep.trainers.learner import Learner
-from lockstep.trainers.means import Number, Sums, add_outputs, loss_to_minimise, refuse_bare_loss
-from lockstep.trainers.precision import autocast
+from lockstep.trainers.means import Number, Sums, Terms
 from lockstep.trainers.replicas import Alone, Replicas, Wishes
 from lockstep.trainers.trainer import overrides
+from lockstep.trainers.updater import Updater
 
 
 class Outcome(NamedTuple):
@@ -31,90 +34,161 @@ class Outcome(NamedTuple):
 
 
 class Stepper:
-    """Runs the user's `step` and `eval_step`."""
+    """Runs the user's `step`, once for each optimizer."""
 
     def __init__(self, learner: Learner, group: Group) -> None:
-        self._learner = learner
-        self._trainer = learner.trainer
-        self._device = group.device
+        self._learner, self._group = learner, group
+        trainer = self._trainer = learner.trainer
+        assert trainer.micro_batch
+        self._micro_batch = trainer.micro_batch
         self._trainable = [parameter.requires_grad for parameter in learner.parameters]
-        trained = [parameter for parameter in learner.parameters if parameter.requires_grad]
-        self._replicas = Replicas(trained, group) if group.distributed else Alone()
-        self._buffers = Buffers.of(learner.modules, group)
-        self._has_after_update = overrides(self._trainer, "after_update")
-        self.passes = 0
-        """Forward passes so far, which shows that the worker has not hung."""
+        self._phases = [_Phase(learner, updater, group) for updater in learner.updaters]
+        self._has_after_update = overrides(trainer, "after_update")
+        self._accumulation = None
+        if count_cuts(trainer.batch_size, self._micro_batch) > group.size:
+            self._accumulation = gathering.accumulation_error(trainer.batch_size, self._micro_batch, group.size)
 
-    def train(self, step: int, share: Share, wishes: Wishes) -> Outcome:
-        """Take step number `step`. Every rank must, even one with no rows."""
+    def train(self, step: int, share: Share, wishes: Wishes, outputs: dict[str, Any] | None = None) -> Outcome:
+        """Take step number `step`. Every rank must, even one with no rows. `outputs` gets micro-batch 0's."""
+        learner, updates = self._learner, []
         sums: Sums = {}
-        for parameter in self._learner.parameters:
-            parameter.grad = None
-        for buffers in self._buffers:
-            buffers.begin()
-        self._replicas.begin(sums, wishes)
+        sharers = self._group.first(min(self._group.size, count_cuts(share.batch_rows, self._micro_batch)))
+        gathering.sharers.set(self._accumulation or sharers)
+        for phase in self._phases:
+            for parameter in learner.parameters:
+                parameter.grad = None
+            for buffers in learner.buffers:
+                buffers.begin()
+            with one_row_batch_norm(learner.modules) if share.batch_rows == 1 else nullcontext():
+                phase.accumulate(step, share, sharers, wishes, sums, outputs)
+            self._check_trainable()
+            agreed = phase.replicas.agree()
+            if step == 0:
+                phase.check_gradients(agreed.loss_total)
+            learner.set_step(step + 1)  # A schedule that reads the progress sets the rate of the next step.
+            updates.append(phase.updater.apply(_correction(share.batch_rows, agreed.loss_count), agreed.loss_total))
+            for buffers in learner.buffers:
+                buffers.end(updates[-1])
+            if phase is not self._phases[-1]:
+                learner.set_step(step)
+        gathering.sharers.set(None)
 
-        with one_row_batch_norm(self._learner.modules) if share.batch_rows == 1 else nullcontext():
-            for micro_batch in share.micro_batches:
-                last = micro_batch is share.micro_batches[-1]
-                seed_all(derive(self._trainer.seed, "train", step, micro_batch.number), self._device)
-                self._replicas.accumulate(partial(self._forward, micro_batch, share.batch_rows, sums), last)
-                if step == 0:  # Later changes are rare, and are found when saving.
-                    self._learner.check_shapes()
-                for buffers in self._buffers:
-                    buffers.after_micro_batch(micro_batch.number, last)
-
-        self._check_trainable()
-        agreed = self._replicas.agree()
-        self._learner.set_step(step + 1)  # A schedule that reads the progress sets the rate of the next step.
-        updated = self._learner.updater.apply(_correction(share.batch_rows, agreed.loss_count), agreed.loss_total)
-        for buffers in self._buffers:
-            buffers.end(updated)
-        if self._has_after_update and updated:
-            seed_all(derive(self._trainer.seed, "after_update", step), self._device)
+        if self._has_after_update and any(updates):
+            seed_all(derive(self._trainer.seed, "after_update", step), self._group.device)
             with torch.no_grad():
-                self._trainer.after_update(self._learner.model)
-        return Outcome(updated, sums, agreed.wishes)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Evaluation mode for the model and for the Trainer's other modules. Each gets its own mode back."""
-        modules = self._learner.modules
-        modes = [(module, module.training) for module in modules.modules()]
-        modules.eval()
-        for buffers in self._buffers:
-            buffers.begin()
-        with torch.no_grad():
-            yield
-        modules.train()
-        for module, training in modes:
-            module.training = training
-
-    def evaluate(self, split: str, micro_batch: MicroBatch, sums: Sums) -> None:
-        """Add one micro-batch's metrics to `sums`. Its random numbers are the same at every evaluation."""
-        seed_all(derive(self._trainer.seed, f"evaluate {split}", micro_batch.number), self._device)
-        self._call("eval_step", micro_batch, sums)
-        for buffers in self._buffers:
-            buffers.put_back()
-
-    def _forward(self, micro_batch: MicroBatch, batch_rows: int, sums: Sums) -> Tensor:
-        return loss_to_minimise(self._call("step", micro_batch, sums), micro_batch.rows, batch_rows)
-
-    def _call(self, method: str, micro_batch: MicroBatch, sums: Sums) -> dict[str, Tensor]:
-        with autocast(self._trainer.precision, self._device):
-            outputs: dict[str, Tensor] = getattr(self._trainer, method)(self._learner.model, micro_batch.columns)
-        add_outputs(sums, outputs, micro_batch.rows, method)
-        if micro_batch.padding:
-            refuse_bare_loss(outputs, micro_batch.padding)
-        self.passes += 1
-        return outputs
+                self._trainer.after_update(learner.model)
+        if learner.average and any(updates):
+            learner.average.update()
+        return Outcome(updates[0] if len(updates) == 1 else all(updates), sums, agreed.wishes)
 
     def _check_trainable(self) -> None:
         if [parameter.requires_grad for parameter in self._learner.parameters] != self._trainable:
             raise Refused(
-                "requires_grad changed during training, which workers and resumed runs would not follow. "
-                "Set it in build_model; to hold a part still for a while, run it under torch.no_grad()."
+                "requires_grad changed during training, which workers and resumed runs would not follow. Set it in "
+                "build_model, and use ls.Stages to change it; or run the part under torch.no_grad() for a while."
             )
+
+
+class _Phase:
+    """The forward and backward passes of one optimizer."""
+
+    def __init__(self, learner: Learner, updater: Updater, group: Group) -> None:
+        self._learner, self.updater, self._device = learner, updater, group.device
+        self._name = () if updater.phase is None else (updater.phase,)
+        trained = [p for p in (updater.parameters if self._name else learner.parameters) if p.requires_grad]
+        self.replicas = (
+            Replicas(trained, group, bool(self._name)) if group.distributed else Alone(trained if self._name else None)
+        )
+        self._has_terms = False
+
+    def accumulate(
+        self, step: int, share: Share, sharers: Group, wishes: Wishes, sums: Sums, outputs: dict[str, Any] | None
+    ) -> None:
+        self._step, self._share, self._sharers, self._sums, self._outputs = step, share, sharers, sums, outputs
+        self._counts: list[float] | None = None
+        self.replicas.begin(wishes)
+        for micro_batch in share.micro_batches:
+            last = micro_batch is share.micro_batches[-1]
+            self.replicas.accumulate(partial(self._forward, micro_batch), last)
+            if step == 0:  # Later changes are rare, and are found when saving.
+                self._learner.check_shapes()
+            for buffers in self._learner.buffers:
+                buffers.after_micro_batch(micro_batch.number, last)
+
+    def check_gradients(self, loss: Number) -> None:
+        if all(parameter.grad is None for parameter in self.updater.parameters) and loss != 0 and math.isfinite(loss):
+            raise Refused(
+                'The "loss" depends on none of the optimizer\'s parameters. Use the model that step and '
+                "build_optimizer are given, and no other copy of it."
+            )
+
+    def _forward(self, micro_batch: MicroBatch) -> Tensor:
+        """Its total loss over the rows of the batch, which the true count corrects later, or over each term's count."""
+        is_first, accumulates = micro_batch is self._share.micro_batches[0], len(self._share.micro_batches) > 1
+        if self._has_terms and accumulates and is_first:
+            self._agree_on_counts(list(map(self._count, self._share.micro_batches)))
+        outputs = self._call(micro_batch)
+        if outputs is None and self._name:  # This optimizer rests in this step.
+            return torch.zeros((), requires_grad=True)
+        loss, rows = outputs.get("loss") if hasattr(outputs, "get") else None, micro_batch.rows
+        if isinstance(loss, Terms) and accumulates and not self._has_terms and is_first:
+            self._has_terms = True
+            self._learner.put_buffers_back()
+            return self._forward(micro_batch)
+        if isinstance(loss, Terms) and not accumulates:
+            self._agree_on_counts([means.term_counts(loss, rows)])
+
+        own = means.add_outputs(self._sums, outputs, rows, "step", self.updater.prefix)
+        if loss is None:
+            raise Refused(f'step returned {list(outputs)} and no "loss", which is what training minimises.')
+        if micro_batch.padding:
+            means.refuse_bare_loss(outputs, micro_batch.padding)
+        if self._outputs is not None and micro_batch.number == 0:
+            self._outputs |= {self.updater.prefix + name: value for name, value in outputs.items()}
+        if self._counts is None and not isinstance(loss, Terms):
+            total, count = own["loss"]
+            parts = [means.share_of_loss(loss, rows, self._share.batch_rows / self.updater.loss_scale)]
+        elif self._counts is not None and len(self._counts) == len(terms := means.terms_of(loss)):
+            total, count = sum(total for name, (total, _) in own.items() if means.metric_name(name) == "loss"), rows
+            divisors = [(count or math.inf) / self.updater.loss_scale for count in self._counts]
+            parts = list(map(means.share_of_loss, terms, [rows] * len(terms), divisors))
+        else:
+            raise Refused(
+                'The "loss" must have the same terms in each micro-batch of a step. Give an empty one a count of 0.'
+            )
+        self.replicas.count(total, count)
+        return _sum_of([part for part in parts if part is not None], total)
+
+    def _call(self, micro_batch: MicroBatch) -> Any:
+        purpose = " ".join(("train", *self._name))
+        seed_all(derive(self._learner.trainer.seed, purpose, self._step, micro_batch.number), self._device)
+        return self._learner.call("step", micro_batch.columns, *self._name)
+
+    def _count(self, micro_batch: MicroBatch) -> list[Number]:
+        """The counts of the loss's terms, by a forward pass of its own if the Trainer cannot tell them."""
+        if (counts := self._learner.trainer._count_losses(micro_batch.columns)) is not None:
+            return list(map(means.as_number, counts))
+        with torch.no_grad():
+            loss = (self._call(micro_batch._replace(columns=copied(micro_batch.columns))) or {}).get("loss")
+        self._learner.put_buffers_back()
+        return means.term_counts(loss, micro_batch.rows) if isinstance(loss, Terms) else []
+
+    def _agree_on_counts(self, micro_batches: list[list[Number]]) -> None:
+        own = means.read_back({str(i): (0.0, count) for i, count in enumerate(counts)} for counts in micro_batches)
+        if own:
+            totals = self._sharers.sum_totals(own)
+            self._counts = [totals[str(i)][1] for i in range(len(totals))]
+
+
+def _sum_of(parts: list[Tensor], total: Number) -> Tensor:
+    if parts:
+        return reduce(torch.add, parts)
+    if total != 0 and math.isfinite(total):
+        raise Refused(
+            'The "loss" has no gradient. Return the tensor that the model\'s output leads to, '
+            "with no .item(), .detach() or torch.no_grad() on the way."
+        )
+    return torch.zeros((), requires_grad=True)
 
 
 def _correction(batch_rows: int, count: Number) -> Number:

@@ -35,6 +35,19 @@ class Folder:
         return self.scheme + self.path
 
     @property
+    def parent(self) -> "Folder":
+        return Folder(self.filesystem, self.path.rpartition("/")[0], self.scheme)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_file(self) -> bool:
+        """Whether the path is taken by a file."""
+        return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.File)
+
+    @property
     def local(self) -> bool:
         return is_local(self.filesystem)
 

@@ -2,25 +2,31 @@
 
 import difflib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 from pydantic import Field as Limits
 
 from lockstep.datasets import ahead
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.order import Order
-from lockstep.trainers.durations import Duration, Work
+from lockstep.trainers.durations import Duration, Point, Work
 from lockstep.trainers.fields import Field, fields_of, own_field_names, resolve
 from lockstep.trainers.options import OPTIONS, RESERVED
+from lockstep.trainers.pointers import OptionalPointer
 from lockstep.trainers.ranking import Monitor
 
 if TYPE_CHECKING:
     import torch
 
+    from lockstep.datasets.data import Data
     from lockstep.datasets.splits import Split
+    from lockstep.trainers.hooks import Hook
+
+STEPS_WITHOUT_DATA = 1000
+"""The length of an epoch where there is no data set."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,11 @@ class Progress:
     step: int
     """Steps done so far, skipped ones included."""
     total_steps: int
-    _order: Order
+    order: Order
 
     @property
     def steps_per_epoch(self) -> int:
-        return self._order.steps_per_epoch
+        return self.order.steps_per_epoch
 
     @property
     def epoch(self) -> int:
@@ -61,16 +67,25 @@ class Trainer:
     lr: Annotated[float, Limits(ge=0, allow_inf_nan=False), "the learning rate"] = 1e-3
     seed: Annotated[int, Limits(ge=0, lt=2**63), "decides the initial weights, the order of rows and dropout"] = 0
     clip: Annotated[Annotated[float, Limits(gt=0)] | None, "the largest norm of the whole gradient"] = None
-    precision: Annotated[Literal["fp32", "tf32", "bf16"], "fp32, tf32 or bf16"] = "fp32"
+    precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], "fp32, tf32, bf16 or fp16"] = "fp32"
     monitor: Annotated[Annotated[str, AfterValidator(_monitor)] | None, "the metric that picks the best checkpoint"] = (
         "loss:min"
     )
     patience: Annotated[PositiveInt | None, "stop after this many evaluations with no improvement"] = None
     eval_every: Annotated[Work, "how often to evaluate and save"] = "1ep"
+    first_eval: Annotated[Point | None, "when to evaluate first; 0step is before training"] = None
+    average_weights: Annotated[
+        Annotated[float, Limits(gt=0, lt=1)] | None, "the decay of a moving average of the weights, like 0.999"
+    ] = None
+    rollbacks: Annotated[NonNegativeInt, "how often to go back to a good checkpoint after a divergence"] = 0
+    init_from: Annotated[OptionalPointer, "a checkpoint or a weights file to start from"] = None
+    init_skip: Annotated[Sequence[str], "the parts that init_from leaves out, like head"] = ()
     description: Annotated[str, "a note stored with the run"] = ""
 
     _progress: Progress
     _sealed: bool = False
+    _shares_classes = True
+    """Whether a class has one index in all data sets."""
 
     if TYPE_CHECKING:  # They are set after build_data, unless a Trainer has its own use for the names.
         classes: Any
@@ -104,26 +119,47 @@ class Trainer:
             )
         return self._progress
 
+    @staticmethod
+    def of(model: "torch.nn.Module", step: Callable[[Any, Any], Any], **given: Any) -> "Trainer":
+        """A Trainer from a script's own model, a function `step(model, batch)`, and data sets or DataLoaders.
+
+        Takes `train`, `val`, `test`, `optimizer`, `schedule`, `hooks`, `predict_step` and any field.
+        """
+        from lockstep.trainers.adopted import adopted
+
+        return adopted(model, step, **given)
+
     def build_data(self) -> Mapping[str, Any]:
         """The data sets by name: "train", "val", and any others to evaluate on.
 
         Runs once, in the process that starts the run. Attributes that it sets reach the workers.
+        A number in place of a data set stands for so many samples that `step` makes itself.
         """
-        raise NotImplementedError
+        return {"train": STEPS_WITHOUT_DATA * self.batch_size}
+
+    def read_data(self, path: str) -> Any:
+        """The data set at a path that is given to `ls.evaluate` or `ls.predict`; `ls.read(path)` unless overridden."""
+        from lockstep.datasets.reading import read
+
+        return read(path)
 
     def build_model(self) -> "torch.nn.Module":
         """The model. Runs on every worker, with the random generators set to `seed`."""
         raise NotImplementedError
 
-    def build_optimizer(self, model: Any) -> "torch.optim.Optimizer":
-        """The optimizer; AdamW at `self.lr` unless overridden."""
+    def build_optimizer(self, model: Any) -> "torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer]":
+        """The optimizer; AdamW at `self.lr` unless overridden. With a dict of them, `step` runs once for each key."""
         import torch
 
         return torch.optim.AdamW(model.parameters(), self.lr)
 
-    def build_schedule(self, optimizer: Any) -> "torch.optim.lr_scheduler.LRScheduler | None":
-        """A torch scheduler, which advances once per update; none unless overridden."""
+    def build_schedule(self, optimizer: Any) -> Any:
+        """One of `ls.schedules` or a torch scheduler, which advances once per update; none unless overridden."""
         return None
+
+    def build_hooks(self) -> "Sequence[Hook]":
+        """The hooks that watch the run. Runs on rank 0."""
+        return ()
 
     def step(self, model: Any, batch: Any) -> Mapping[str, Any]:
         """The "loss" and any metrics of one micro-batch.
@@ -137,8 +173,24 @@ class Trainer:
         """The metrics of one micro-batch in evaluation, with no need for a loss; `step` unless overridden."""
         return self.step(model, batch)
 
+    def summarize(self, split: str, results: dict[str, Any]) -> Mapping[str, Any] | None:
+        """Further metrics of a whole evaluation set, from its means and all that `ls.Collect` gathered."""
+        return None
+
+    def predict_step(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """The columns that `ls.predict` writes for one micro-batch: tensors or lists, with an entry for each row."""
+        raise NotImplementedError
+
     def after_update(self, model: Any) -> None:
         """Runs on every worker after each update of the weights, with gradients off."""
+
+    def _arrange(self, split: str, data: "Data") -> "Data":
+        """What a kind of Trainer makes of a data set before it trains or evaluates on it."""
+        return data
+
+    def _count_losses(self, batch: Any) -> list[Any] | None:
+        """The count of each term of the loss, if the batch alone tells them."""
+        return None
 
 
 def trainer_fields(cls: type[Trainer]) -> dict[str, Field]:
@@ -178,4 +230,4 @@ def _check_names(cls: type[Trainer]) -> None:
 
 
 def _is_method(value: Any) -> bool:
-    return callable(value) or isinstance(value, property | classmethod)
+    return callable(value) or isinstance(value, property | classmethod | staticmethod)

@@ -1,62 +1,65 @@
 """Turns summed gradients into an update of the weights, or skips it when anything is not finite."""
 
 import cmath
-import struct
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.fused import Shortcut, fuse
 from lockstep.trainers.means import Number
+from lockstep.trainers.pacer import Pacer, rates
+from lockstep.trainers.precision import LossScale
 from lockstep.trainers.trainer import Trainer, overrides
 
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 
 
-def _rates(groups: list[dict[str, Any]]) -> list[float]:
-    return [float(group.get("lr") or 0) for group in groups]
+def build_updaters(trainer: Trainer, model: torch.nn.Module, device: torch.device) -> list["Updater"]:
+    """One for each phase of a step."""
+    built = trainer.build_optimizer(model)
+    phases: Mapping[Any, Any] = built if isinstance(built, Mapping) and built else {None: built}
+    for phase, optimizer in phases.items():
+        if not isinstance(optimizer, Optimizer) or not (phases is not built or isinstance(phase, str)):
+            raise Refused(
+                f"build_optimizer returned a {type(optimizer).__name__}{'' if phase is None else f' under {phase!r}'}"
+                ", not a torch optimizer or a dict of them by name."
+            )
+    return [Updater(trainer, optimizer, phase, device) for phase, optimizer in phases.items()]
 
 
 class Updater:
-    """The optimizer and its schedule."""
+    """An optimizer and its schedule."""
 
-    def __init__(self, trainer: Trainer, model: torch.nn.Module, device: torch.device) -> None:
-        self.optimizer = trainer.build_optimizer(model)
-        if not isinstance(self.optimizer, Optimizer):
-            raise Refused(f"build_optimizer returned a {type(self.optimizer).__name__}, not a torch optimizer.")
-        self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        self.schedule = trainer.build_schedule(self.optimizer)
-        usable = hasattr(self.schedule, "step") and not isinstance(self.schedule, ReduceLROnPlateau)
-        if self.schedule is not None and not usable:
-            raise Refused(
-                f"build_schedule returned a {type(self.schedule).__name__}. "
-                "Return a torch scheduler whose step() takes no metric."
-            )
-        fused = fuse(self.optimizer, device)  # After the schedule, which may set the momentum.
-        self._step = Shortcut(self.optimizer)
+    def __init__(self, trainer: Trainer, optimizer: Optimizer, phase: str | None, device: torch.device) -> None:
+        self.optimizer, self.phase = optimizer, phase
+        self.prefix = "" if phase is None else f"{phase}_"
+        """Of the names of its metrics."""
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if not any(parameter.requires_grad for parameter in self.parameters):
+            raise Refused("None of the optimizer's parameters requires a gradient, so there is nothing to train.")
+        self.pacer = Pacer(trainer, optimizer, phase)
+        fused = fuse(optimizer, device)  # After the schedule, which may set the momentum.
+        self._step = Shortcut(optimizer)
         self._clip = trainer.clip
-        self._rates: list[float] = []
-        self._rates_checksum = 0
-        self._steps = 0
-        self._skipped_steps: list[int] = []
+        self._scale = LossScale() if trainer.precision == "fp16" else None
         # A fused optimizer can skip an update on the GPU, unless Python code must know whether it did.
+        watchers = (self.pacer.schedule, self._scale, phase, trainer.average_weights, trainer.rollbacks)
         self._skips_on_device = (
-            fused and device.type == "cuda" and self.schedule is None and not overrides(trainer, "after_update")
+            fused and device.type == "cuda" and not any(watchers) and not overrides(trainer, "after_update")
         )
 
     @property
-    def last_lr(self) -> float:
-        """The learning rate of the first parameter group in the last update."""
-        return (self._rates or _rates(self.optimizer.param_groups))[0]
+    def loss_scale(self) -> float:
+        """What the loss is multiplied by before the backward pass."""
+        return self._scale.factor if self._scale else 1.0
 
     def apply(self, scale: Number, loss: Number) -> bool | Tensor:
         """Scale the gradients, clip them and update. Says whether it did."""
+        scale = scale / self._scale.factor if self._scale else scale
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if gradients and isinstance(scale, Tensor):  # In another dtype it would take a kernel for each gradient.
             torch._foreach_mul_(gradients, scale.to(torch.promote_types(gradients[0].dtype, torch.float32)))
@@ -66,23 +69,18 @@ class Updater:
         if isinstance(finite, Tensor) and self._skips_on_device:
             self._step((~finite).float())
             return finite
-        if finite:
+        if updated := bool(finite):
             self._step(None)
-        self._advance_schedule(bool(finite))
-        return bool(finite)
+        self.pacer.advance(updated)
+        if self._scale:
+            self._scale.count(updated)
+        return updated
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer": self.optimizer.state_dict(),
-            "schedule": None if self.schedule is None else self.schedule.state_dict(),
-            "kinds": self._kinds(),
-            "scheduled_steps": self._steps,
-            "skipped_steps": self._skipped_steps,
-            "rates": self._rates,
-            "rates_checksum": self._rates_checksum,
-        }
+        scale = {"loss_scale": self._scale.state_dict()} if self._scale else {}
+        return {"optimizer": self.optimizer.state_dict(), "kinds": self._kinds(), **self.pacer.state_dict(), **scale}
 
-    def load_state_dict(self, state: dict[str, Any], replay: Callable[[int], None] | None) -> None:
+    def resume(self, state: dict[str, Any], replay: Callable[[int], None] | None) -> None:
         """Continue from a checkpoint.
 
         With `replay`, `train_for` has changed, and the saved schedule may hold the old length. The
@@ -93,28 +91,50 @@ class Updater:
                 f"The checkpoint was trained with {state['kinds']}, and the Trainer now builds {self._kinds()}. "
                 "Undo that change, or use another dir."
             )
-        saved = state["optimizer"]
-        keys: tuple[str, ...] = _IMPLEMENTATION
-        if self.schedule is not None and replay is not None:
-            self._replay(state, replay)
-            keys = tuple({key for group in self.optimizer.param_groups for key in group} - {"params"})
-        elif self.schedule is not None:
-            self.schedule.load_state_dict(state["schedule"])
-        elif replay is not None and _rates(saved["param_groups"]) != _rates(self.optimizer.param_groups):
+        if replay is None:
+            self.pacer.load_state_dict(state)
+        elif self.pacer.schedule is None:
+            if rates(state["optimizer"]["param_groups"]) != rates(self.optimizer.param_groups):
+                raise Refused(
+                    "The learning rate was changed outside build_schedule, so a new train_for may alter its past. "
+                    "Keep train_for as it was, or fork the run."
+                )
+        elif not self.pacer.replay(state, state["scheduled_steps"], replay):
             raise Refused(
-                "The learning rate was changed outside build_schedule, so a new train_for may alter its past. "
-                "Keep train_for as it was, or start anew in another dir."
+                "With this train_for, the schedule gives other learning rates for the steps already done. "
+                "Keep train_for as it was, or fork the run."
             )
-        self._steps, self._skipped_steps = state["scheduled_steps"], state["skipped_steps"]
-        self._rates, self._rates_checksum = state["rates"], state["rates_checksum"]
+        self._load(state, keep_settings=bool(replay and self.pacer.schedule))
+
+    def fork(self, state: dict[str, Any], steps: int, set_step: Callable[[int], None]) -> None:
+        """Take over a checkpoint's moments, with this Trainer's settings and its schedule after `steps` steps."""
+        was, now = (kinds.partition(" and ")[0] for kinds in (state["kinds"], self._kinds()))
+        sizes = [
+            [len(g["params"]) for g in gs] for gs in (state["optimizer"]["param_groups"], self.optimizer.param_groups)
+        ]
+        if was != now or sizes[0] != sizes[1]:
+            raise Refused(
+                f"The checkpoint has the state of {was} for groups of {sizes[0]} parameters, and the Trainer builds "
+                f"{now} for {sizes[1]}. To start from the weights alone, use init_from."
+            )
+        self.pacer.replay(state, steps, set_step)
+        self._load(state, keep_settings=True)
+        fuse(self.optimizer, self.parameters[0].device)  # A new momentum needs its buffers.
+
+    def _load(self, state: dict[str, Any], keep_settings: bool) -> None:
+        saved = state["optimizer"]
         for old, group in zip(saved["param_groups"], self.optimizer.param_groups, strict=False):
-            old.update({key: group[key] for key in keys if key in group})
+            old.update(
+                {key: group[key] for key in group if key != "params" and (keep_settings or key in _IMPLEMENTATION)}
+            )
         self.optimizer.load_state_dict(saved)
         # Checkpoints are contiguous, and fused kernels assume that state is laid out like its parameter.
         for parameter, values in self.optimizer.state.items():
             for key, value in values.items():
                 if isinstance(value, Tensor) and value.shape == parameter.shape and not parameter.is_contiguous():
                     values[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        if self._scale and "loss_scale" in state:
+            self._scale.load_state_dict(state["loss_scale"])
 
     def _check_and_clip(self, gradients: list[Tensor], loss: Number) -> bool | Tensor:
         if not gradients or (self._clip is None and gradients[0].is_cpu):
@@ -125,27 +145,5 @@ class Updater:
         return (norm + loss).isfinite()
 
     def _kinds(self) -> str:
-        return " and ".join(type(part).__name__ for part in (self.optimizer, self.schedule) if part is not None)
-
-    def _advance_schedule(self, updated: bool) -> None:
-        if self.schedule is None:
-            return
-        if updated:
-            self._rates = _rates(self.optimizer.param_groups)
-            self._rates_checksum = zlib.crc32(struct.pack(f"<{len(self._rates)}f", *self._rates), self._rates_checksum)
-            self.schedule.step()
-        else:
-            self._skipped_steps.append(self._steps)
-        self._steps += 1
-
-    def _replay(self, state: dict[str, Any], set_step: Callable[[int], None]) -> None:
-        self.optimizer.step()  # With no gradients it changes nothing, and the scheduler does not warn.
-        skipped = set(state["skipped_steps"])
-        for step in range(state["scheduled_steps"]):
-            set_step(step + 1)
-            self._advance_schedule(step not in skipped)
-        if self._rates_checksum != state["rates_checksum"]:
-            raise Refused(
-                "With this train_for, the schedule gives other learning rates for the steps already done. "
-                "Keep train_for as it was, or start anew in another dir."
-            )
+        parts = (self.optimizer, self.pacer.schedule)
+        return " and ".join(type(part).__name__ for part in parts if part is not None)

@@ -39,7 +39,6 @@ class ImageDecoder:
     channels: int
 
     def __post_init__(self) -> None:
-        need("PIL", "images")
         sides = [1, 1] if self.size is None else [self.size] * 2 if isinstance(self.size, int) else list(self.size)
         if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
             raise Refused(f"size={self.size!r} is not valid. Give a number of pixels, or (height, width).")

@@ -1,26 +1,48 @@
-"""`ls.main`: a script's command line."""
+"""`ls.main`, a script's command line, and the `lockstep` command."""
 
+import copy
 import dataclasses
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from lockstep import commands
+from lockstep.commands import COMMANDS
 from lockstep.datasets.errors import LockstepError, Refused, suggest
-from lockstep.trainers import tracebacks
-from lockstep.trainers.fields import REQUIRED, Field
-from lockstep.trainers.options import OPTIONS, Options
+from lockstep.trainers import dotted, tracebacks
+from lockstep.trainers.fields import REQUIRED, Field, fields_of, resolve
+from lockstep.trainers.options import OPTIONS
 from lockstep.trainers.trainer import Trainer, trainer_fields
 
 
-def main(trainer_class: type[Trainer], /, **defaults: Any) -> None:
-    """Train with the `name=value` arguments of the command line. Keywords give this script's own defaults.
+def main(trainer_class: type[Trainer], /, *, stages: Callable[..., Any] | None = None, **defaults: Any) -> None:
+    """Do what the command line says. Keywords give this script's own defaults.
 
+    With `stages`, training calls `stages(an ls.Stages, **the fields that were given)`.
     Exits with 2 if something is refused, 1 if the run fails, and 128 plus the signal if it is stopped.
     """
+    with _exiting():
+        if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+            raise Refused(f"ls.main takes a Trainer class, like ls.main(MyTrainer), and got {trainer_class!r}.")
+        _run(trainer_class, defaults, stages, f"python {os.path.basename(sys.argv[0])}")
+
+
+def lockstep() -> None:
+    """The command, whose Trainer is named in a job file."""
+    with _exiting():
+        if len(sys.argv) == 1 or (sys.argv[1] in ("--help", "-h")):
+            print("usage: lockstep COMMAND job.yaml [name=value ...]\n\n" + _commands())
+        else:
+            _run(None, {}, None, "lockstep")
+
+
+@contextmanager
+def _exiting() -> Iterator[None]:
     try:
-        _run(trainer_class, defaults, sys.argv[1:])
+        yield
     except LockstepError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, Refused) else 1)
@@ -31,52 +53,123 @@ def main(trainer_class: type[Trainer], /, **defaults: Any) -> None:
         sys.exit(1)
 
 
-def _run(trainer_class: type[Trainer], defaults: Mapping[str, Any], arguments: Sequence[str]) -> None:
-    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
-        raise Refused(f"ls.main takes a Trainer class, like ls.main(MyTrainer), and got {trainer_class!r}.")
-    if dataclasses.is_dataclass(trainer_class):
-        raise Refused(f"Remove @dataclass from {trainer_class.__name__}: a Trainer takes its fields without it.")
-    fields = trainer_fields(trainer_class)
+def _run(
+    cls: type[Trainer] | None, defaults: Mapping[str, Any], stages: Callable[..., Any] | None, program: str
+) -> None:
+    arguments = sys.argv[1:]
+    name = arguments[0] if arguments and arguments[0] in COMMANDS else "train"
+    rest = [argument for argument in arguments[name in arguments[:1] :] if argument not in ("--help", "-h")]
+    if files := [
+        argument
+        for argument in rest
+        if argument.lower().endswith((".yaml", ".yml")) and ("=" not in argument or os.path.isfile(argument))
+    ]:
+        cls, defaults = _with_files(cls, defaults, files, rest)
+    if cls is None:
+        raise Refused(
+            f"Give a job file that names its trainer: lockstep {name} job.yaml. The commands are {', '.join(COMMANDS)}."
+        )
+    if dataclasses.is_dataclass(cls):
+        raise Refused(f"Remove @dataclass from {cls.__name__}: a Trainer takes its fields without it.")
+    command, fields = COMMANDS[name], trainer_fields(cls)
+    own = fields_of(command, command)
     if "--help" in arguments or "-h" in arguments:
-        print(_help(trainer_class, fields, defaults))
+        print(_help(program, name, cls, own, defaults))
         return
-    values = {**defaults, **_parse(arguments, fields | OPTIONS)}
-    options = Options(**{name: value for name, value in values.items() if name in OPTIONS})
-    trainer = trainer_class(**{name: value for name, value in values.items() if name not in OPTIONS})
+    typed = _parse([argument for argument in rest if argument not in files], fields | OPTIONS | own, defaults)
+    settings = resolve(own, {key: typed.pop(key) for key in own.keys() & typed.keys()}, "argument")
 
     def how_to_resume(dir: str) -> str:
-        rest = [argument for argument in arguments if not argument.startswith("dir=")]
-        return "run: " + shlex.join([*sys.orig_argv[: len(sys.orig_argv) - len(arguments)], *rest, f"dir={dir}"])
+        kept = [argument for argument in arguments if not argument.startswith("dir=")]
+        called = [program] if program == "lockstep" else sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
+        return "run: " + shlex.join([*called, *kept, f"dir={dir}"])
 
-    from lockstep.fitting import start
-
-    start(trainer, options, how_to_resume)
+    command(**settings).run(commands.Job(cls, dict(defaults), typed, stages, how_to_resume))
 
 
-def _parse(arguments: Sequence[str], known: Mapping[str, Field]) -> dict[str, Any]:
-    values = {}
+def _with_files(
+    cls: type[Trainer] | None, defaults: Mapping[str, Any], files: list[str], arguments: list[str]
+) -> tuple[type[Trainer] | None, dict[str, Any]]:
+    """A later file's settings replace an earlier one's."""
+    from lockstep import job_files
+
+    values = dict(defaults)
+    for file in files:
+        values |= job_files.read(file)
+    sys.path[:0] = [
+        folder
+        for folder in dict.fromkeys([*(os.path.dirname(os.path.abspath(f)) for f in files), os.getcwd()])
+        if folder not in sys.path
+    ]
+    if "trainer" in values:
+        cls = dotted.find(named := values.pop("trainer"), "lockstep")
+        if not (isinstance(cls, type) and issubclass(cls, Trainer)):
+            raise Refused(f"trainer: {named} is not a subclass of ls.Trainer.")
+    if cls:
+        cls = job_files.with_named_parts(cls, {*values, *(a.partition("=")[0] for a in arguments if "=" in a)})
+        known = trainer_fields(cls) | OPTIONS
+        for name in values.keys() - known.keys():
+            raise Refused(f"There is no field or option {name!r}, which the job file gives. {suggest(name, known)}")
+    return cls, values
+
+
+def _parse(arguments: Sequence[str], known: Mapping[str, Field], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for argument in arguments:
         name, equals, text = argument.partition("=")
         if not equals or name.startswith("-"):
             meant = name.lstrip("-").replace("-", "_")
             example = f"{meant}={text or 'VALUE'}" if meant in known else "lr=3e-4"
-            raise Refused(f"{argument!r} is not of the form name=value, like {example}. --help lists the names.")
+            raise Refused(
+                f"{argument!r} is not of the form name=value, like {example}, nor a command in first place "
+                f"({', '.join(COMMANDS)}). --help lists the names."
+            )
+        name, *keys = name.split(".")
         if name not in known:
             raise Refused(f"There is no field or option {name!r}. {suggest(name, known)}")
-        values[name] = known[name].parse(text)
+        if keys:
+            whole = values.get(name, defaults.get(name, known[name].default))
+            values[name] = _with_entry(copy.deepcopy(whole), keys, text, argument)
+        else:
+            values[name] = known[name].parse(text)
     return values
 
 
-def _help(trainer_class: type[Trainer], fields: Mapping[str, Field], defaults: Mapping[str, Any]) -> str:
+def _with_entry(whole: Any, keys: list[str], text: str, argument: str) -> Any:
+    """For `model.width=64`."""
+    from lockstep import job_files
+
+    if not isinstance(whole, dict):
+        raise Refused(f"{argument!r} sets an entry of {whole!r:.80}, which is not a mapping.")
+    first, *rest = keys
+    whole[first] = (
+        _with_entry(whole.get(first), rest, text, argument) if rest else job_files.parse(text, repr(argument))
+    )
+    return whole
+
+
+def _commands() -> str:
+    return "\n".join(["Commands:", *(f"  {name:<24}  {command.__doc__}" for name, command in COMMANDS.items())])
+
+
+def _help(program: str, name: str, cls: type[Trainer], own: Mapping[str, Field], defaults: Mapping[str, Any]) -> str:
     def setting(field: Field) -> str:
         value = defaults.get(field.name, field.default)
         if field.name == "workers" and isinstance(value, tuple):
             value = "..".join(map(str, value))
-        return f"{field.name}={'(required)' if value is REQUIRED else value}"
+        return f"{field.name}={'(required)' if value is REQUIRED else '' if value == () else value}"
 
-    lines = [f"usage: python {os.path.basename(sys.argv[0])} [name=value ...]"]
-    if trainer_class.__doc__:
-        lines += ["", trainer_class.__doc__.strip()]
-    for title, group in (("Fields say what is learned:", fields), ("Options say where and how:", OPTIONS)):
-        lines += ["", title, *(f"  {setting(field):<24}  {field.help}".rstrip() for field in group.values())]
+    lines = [f"usage: {program} {'[COMMAND]' if name == 'train' else name} [job.yaml] [name=value ...]"]
+    if cls.__doc__:
+        lines += ["", cls.__doc__.strip()]
+    lines += ["", _commands()]
+    groups = {
+        f"{name} takes:": own,
+        "Fields say what is learned:": trainer_fields(cls),
+        "Options say where and how:": OPTIONS,
+    }
+    for title, group in groups.items():
+        lines += ["", title, *(f"  {setting(field):<24}  {field.help}".rstrip() for field in group.values())] * bool(
+            group
+        )
     return "\n".join(lines)

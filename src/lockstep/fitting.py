@@ -9,13 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from lockstep.cluster.launcher import Launcher
-from lockstep.datasets.errors import LockstepError, Refused
+from lockstep.datasets.errors import LockstepError, Refused, RunFailed
 from lockstep.datasets.splits import Split, make_readable, serving
 from lockstep.trainers import continuation, directory, provenance
 from lockstep.trainers.display import Display, format_metrics, format_path, format_time
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
+from lockstep.trainers.loop import Rehearsal, Resume, Rollback, Training
 from lockstep.trainers.options import Options
+from lockstep.trainers.origin import Origin
 from lockstep.trainers.preparation import check_monitor, prepare
 from lockstep.trainers.record import Record
 from lockstep.trainers.recorder import Recorder
@@ -30,25 +32,37 @@ def fit(trainer: Trainer, **options: Any) -> Run:
 
     On Ctrl-C it saves and raises KeyboardInterrupt; on SIGTERM it saves and raises SystemExit.
     """
-    return start(trainer, Options(**options), lambda dir: f"call ls.fit again with dir={dir!r}")
+    with Launcher(checked := Options(**options)) as launcher:
+        return start(trainer, checked, launcher, lambda dir: f"call ls.fit again with dir={dir!r}")
 
 
-def start(given: Trainer, options: Options, how_to_resume: Callable[[str], str]) -> Run:
-    """`fit`, with the caller's own wording for how to resume."""
-    with Launcher(options).preparing(type(given)):  # It refuses what cannot be met before build_data takes its time.
-        trainer, splits, fitted = prepare(given, needs=("build_data", "build_model", "step"))
-    launcher = Launcher(options)  # Anew, since build_data may have started Ray.
+def start(
+    given: Trainer,
+    options: Options,
+    launcher: Launcher,
+    how_to_resume: Callable[[str], str] | None,
+    folder: Folder | None = None,
+    rehearsal: Rehearsal | None = None,
+) -> Run:
+    """`fit`, with the caller's own wording for how to resume. With none, the run is a throwaway and says nothing."""
+    with launcher.preparing(type(given)):
+        trainer, splits, built = prepare(given, needs=("build_model", "step"))
     check_monitor(trainer, list(splits))
     continuation.choose_micro_batch(trainer.batch_size, trainer.micro_batch, None, options.worker_range[1])
-    new = provenance.describe(trainer, options, splits, fitted)
-    folder = directory.claim(options.dir, new.trainer)
+    new = provenance.describe(trainer, options, splits, built)
+    origin = Origin(trainer, options)
+    if not folder and not options.dir:
+        origin.check()  # Before it leaves an empty folder behind.
+    folder = directory.claim(folder or options.dir, new.trainer)
     lock = Lock(folder)
     with lock.hold():
         signals = Signals()
-        finished = _Start(trainer, options, splits, folder, new).run(launcher, lock, signals)
+        begun = _Start(trainer, options, splits, folder, new, origin, quiet=not how_to_resume)
+        finished = begun.run(launcher, lock, signals, rehearsal)
     if not finished:
-        without_credentials = re.sub(r"(?<=://)[^@]*@", "...@", options.dir or format_path(str(folder)))
-        print(f"To resume, {how_to_resume(without_credentials)}", flush=True)
+        if how_to_resume:
+            without_credentials = re.sub(r"(?<=://)[^@]*@", "...@", options.dir or format_path(str(folder)))
+            print(f"To resume, {how_to_resume(without_credentials)}", flush=True)
         signals.leave()
     return Run(folder)
 
@@ -57,13 +71,21 @@ class _Start:
     """One start on a directory whose lock is held."""
 
     def __init__(
-        self, trainer: Trainer, options: Options, splits: Mapping[str, Split], folder: Folder, new: Record
+        self,
+        trainer: Trainer,
+        options: Options,
+        splits: Mapping[str, Split],
+        folder: Folder,
+        new: Record,
+        origin: Origin,
+        quiet: bool,
     ) -> None:
         self._trainer, self._splits, self._folder, self._record = trainer, dict(splits), folder, new
+        self._options, self._origin = options, origin
         train = splits["train"]
         order, self._total = plan(trainer, train)
-        self._epochs = -(-self._total // order.steps_per_epoch)
-        self._display = Display(self._total)
+        self._order = order
+        self._display = Display(self._total, quiet)
         say = self._display.say
         self._keeper = Keeper(folder, say)
         # A run that never saved has no past to rewrite.
@@ -73,10 +95,11 @@ class _Start:
                 new.data["train"]["window"] = self._old.data["train"]["window"]
                 train = self._splits["train"] = replace(train, window=new.data["train"]["window"])
             self._compare(self._old)
+        new.origin = self._old.origin if self._old else origin.describe(new, order, self._total)
         trainer.micro_batch, remark = continuation.choose_micro_batch(
             trainer.batch_size,
             trainer.micro_batch,
-            self._old.fields["micro_batch"] if self._old else None,
+            self._old.fields["micro_batch"] if self._old else origin.micro_batch(),
             options.worker_range[1],
         )
         new.fields["micro_batch"] = trainer.micro_batch
@@ -91,7 +114,7 @@ class _Start:
             if split.skipped:
                 say(f"Skipped {split.skipped:,} bad row{'s' * (split.skipped > 1)} of the {name!r} data.")
 
-    def run(self, launcher: Launcher, lock: Lock, signals: Signals) -> bool:
+    def run(self, launcher: Launcher, lock: Lock, signals: Signals, rehearsal: Rehearsal | None) -> bool:
         """Says whether the run came to its end, and was not stopped."""
         began, latest = time.monotonic(), self._keeper.latest
         if latest and (ending := latest.standing.ending(self._total, self._trainer.patience)):
@@ -102,14 +125,17 @@ class _Start:
         splits = make_readable(self._splits)
         if latest:
             self._display.say(f"Resuming from step {latest.step}.")
+        elif origin := self._record.origin:
+            taken = "whole state" if origin["kind"] == "fork" else "weights"
+            self._display.say(f"Starting from the {taken} of {format_path(origin['found'])}.")
         if not self._old:
             self._record.write(self._folder)
 
         recorder = Recorder(self._folder, lock, self._record, self._keeper, self._display, signals)
         with signals.catching():
             try:
-                with closing(self._display), closing(recorder), serving(splits, self._epochs):
-                    ending = launcher.train(self._trainer, splits, recorder)
+                with closing(self._display), closing(recorder), serving(splits, self._order.epochs_in(self._total)):
+                    ending = self._train(launcher, splits, recorder, rehearsal)
             except BaseException as error:
                 if recorder.started or not self._old:
                     with suppress(LockstepError):
@@ -126,16 +152,46 @@ class _Start:
         self._summarise(f"{ending} at step {latest.step}, after {format_time(time.monotonic() - began)}.")
         return True
 
+    def _train(
+        self, launcher: Launcher, splits: Mapping[str, Split], recorder: Recorder, rehearsal: Rehearsal | None
+    ) -> str | None:
+        skip_to = 0
+
+        def task() -> Training:
+            latest = recorder.latest()
+            resume = latest and Resume(
+                latest.standing, latest.read_all(), skip_to=skip_to if latest.step < skip_to else None
+            )
+            resume, initial = (resume, None) if resume else self._origin.load(self._order, self._total)
+            return Training(self._options, str(self._folder), resume, initial, rehearsal)
+
+        while True:
+            ending: str | Rollback | None = launcher.run(
+                "Training", self._trainer, splits, task, recorder, self._folder / "logs"
+            )
+            if not isinstance(ending, Rollback):
+                return ending
+            recorder.drain()
+            recorder.check()
+            if not (sound := self._keeper.sound):
+                raise RunFailed(f"{ending.cause} No checkpoint is left to go back to.")
+            self._display.say(
+                f"Diverged by step {ending.step}. Going back to step {sound.step}, and skipping the steps between."
+            )
+            self._keeper.drop_after(sound.step)
+            skip_to = ending.step
+
     def _compare(self, old: Record) -> None:
         latest = self._keeper.latest
         not_shorter = latest is None or self._total >= latest.standing.total_steps
         defaults = provenance.defaults(self._trainer)
         evaluated = self._keeper.has_evaluation
-        if changes := continuation.rewrites(old, self._record, defaults, not_shorter=not_shorter, evaluated=evaluated):
+        changes = continuation.rewrites(old, self._record, defaults, not_shorter=not_shorter, evaluated=evaluated)
+        if changes := changes + self._origin.changes(old):
             raise Refused(
                 f"{self._folder} holds a run whose past these changes would rewrite:\n  "
                 + "\n  ".join(changes)
-                + "\nUndo them to continue it, or use another dir."
+                + "\nUndo them to continue it, or use another dir, with fork= to go on from a checkpoint."
             )
         if changed := continuation.changed_code(old, self._record):
             self._display.say(f"The source code has changed since the last start: {', '.join(changed)}")
@@ -150,6 +206,8 @@ class _Start:
         say(headline)
         if skipped := latest.standing.skipped:
             say(f"Skipped {skipped} step{'s' * (skipped > 1)} with a non-finite loss or gradient.")
+        for first, end in latest.standing.rollbacks:
+            say(f"Gave up steps {first} to {end} after a divergence.")
         for name, checkpoint in (("best", self._keeper.best(self._trainer.monitor)), ("latest", latest)):
             if checkpoint:
                 say(f"{name:<7}{format_path(checkpoint.path)}  {format_metrics(checkpoint.metrics)}".rstrip())

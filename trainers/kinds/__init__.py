@@ -1,0 +1,1 @@
+"""The ready-made Trainers, each a subclass on the one engine."""

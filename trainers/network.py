@@ -1,0 +1,126 @@
+"""What a Trainer builds on a worker: the model, its other modules, and whatever else has state."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.datasets import generators
+from lockstep.datasets.errors import Refused
+from lockstep.trainers import layers, precision
+from lockstep.trainers.attributes import placed_like, stateful
+from lockstep.trainers.averaging import Average
+from lockstep.trainers.buffers import Buffers
+from lockstep.trainers.group import Group
+from lockstep.trainers.trainer import Progress, Trainer
+from lockstep.trainers.updater import Updater, build_updaters
+from lockstep.trainers.weights import load_weights
+
+
+@contextmanager
+def at_work(trainer: Trainer, progress: Progress, device: torch.device) -> Iterator[None]:
+    """The context in which a Trainer builds and runs its model. The caller's own generators stay as they were."""
+    vars(trainer).update(_progress=progress, _sealed=False)
+    with generators.borrowed(trainer.seed, device), precision.matmuls(trainer.precision, device):
+        yield
+
+
+class Network:
+    """The model and the Trainer's other modules, built alike on every rank."""
+
+    def __init__(self, trainer: Trainer, group: Group) -> None:
+        self.trainer, self._group = trainer, group
+        self.model = trainer.build_model()
+        if not isinstance(self.model, nn.Module):
+            raise Refused(f"build_model returned a {type(self.model).__name__}, not a torch.nn.Module.")
+        layers.set_training(self.model)
+        self.updaters: list[Updater] = []
+        self.average: Average | None = None
+        self._take_stock()
+
+    @classmethod
+    def trained(cls, trainer: Trainer, group: Group, state: Mapping[str, Any]) -> "Network":
+        """With a checkpoint's weights, to evaluate or predict. Optimizers take seconds to import, so few are built."""
+        network = cls(trainer, group)
+        if (
+            state.get("loose_parameters")
+            or state.get("trainer", {}).keys() - network._stateful.keys()
+            or network._has_phases
+        ):
+            network._build_updaters()
+        load_weights(network.model, state["model"], None)
+        if "trainer" in state:
+            network._load_rest(state)
+        return network
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """One forward pass: a method of the Trainer, given the model."""
+        self._group.passes += 1
+        with precision.autocast(self.trainer.precision, self._group.device):
+            return getattr(self.trainer, method)(self.model, *arguments)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode, with the averaged weights if there are any. Each module gets its own mode back."""
+        modes = [(module, module.training) for module in self.modules.modules()]
+        self.modules.eval()
+        with self.average.in_place() if self.average else nullcontext(), self.untouched():
+            yield
+        self.modules.train()
+        for module, training in modes:
+            module.training = training
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """No gradients, and no lasting change to the buffers."""
+        for buffers in self.buffers:
+            buffers.begin()
+        with torch.no_grad():
+            yield
+        self.put_buffers_back()
+
+    def put_buffers_back(self) -> None:
+        """To what they were when the step or the evaluation began."""
+        for buffers in self.buffers:
+            buffers.put_back()
+
+    @property
+    def _has_phases(self) -> bool:
+        return len(inspect.signature(self.trainer.step).parameters) > 2
+
+    def _build_updaters(self) -> None:
+        self.updaters = build_updaters(self.trainer, self.model, self._group.device)
+        if self.updaters[0].phase is not None and not self._has_phases:
+            raise Refused("build_optimizer returned a dict, so step needs to be step(self, model, batch, phase).")
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        built = [self.model, *(part for u in self.updaters for part in (u.optimizer, u.pacer.schedule))]
+        found = stateful(vars(self.trainer))
+        self._stateful = {path: value for path, value in found.items() if all(value is not x for x in built)}
+        others = {f"self:{path.replace('.', '_')}": m for path, m in found.items() if isinstance(m, nn.Module)}
+        self.modules = nn.ModuleDict({"model": self.model, **others})
+        """The model, and any other module on the Trainer."""
+        layers.check_layers(self.modules.to(self._group.device))
+        for module in self.modules.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if 0 in buffer.stride():  # An expanded tensor cannot be written to.
+                    setattr(module, name, buffer.contiguous())
+        owned = dict.fromkeys(self.modules.parameters())
+        self._loose = list(dict.fromkeys(p for updater in self.updaters for p in updater.parameters if p not in owned))
+        self.parameters = [*owned, *self._loose]
+        self.buffers = Buffers.of(self.modules, self._group)
+
+    def _load_rest(self, state: Mapping[str, Any]) -> None:
+        if self._stateful.keys() != state["trainer"].keys():
+            raise Refused(
+                f"The checkpoint holds state for {sorted(state['trainer'])} of the Trainer, which now has "
+                f"{sorted(self._stateful)}. Undo that change, or start a new run with init_from."
+            )
+        for parameter, saved in zip(self._loose, state["loose_parameters"], strict=True):
+            parameter.detach().copy_(saved)
+        for name, value in self._stateful.items():
+            value.load_state_dict(placed_like(state["trainer"][name], value.state_dict(), self._group.device))

@@ -1,0 +1,149 @@
+"""A Trainer as it was when it wrote a checkpoint, and data prepared as it was then."""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import DataLoader, default_collate
+
+from lockstep.datasets.data import Data
+from lockstep.datasets.errors import Refused, suggest
+from lockstep.datasets.fitted import Fitted, convert, fit
+from lockstep.datasets.loaders import adopt_loader
+from lockstep.datasets.order import Order
+from lockstep.datasets.splits import as_set, as_sets
+from lockstep.trainers import codec, preparation, weights
+from lockstep.trainers.checkpoints import Checkpoint
+from lockstep.trainers.fields import REQUIRED, Field, recorded, resolve
+from lockstep.trainers.options import OPTIONS, Options
+from lockstep.trainers.pointers import Pointer
+from lockstep.trainers.trainer import Progress, Trainer, trainer_fields
+
+_NOTHING = object()
+
+
+class Trained:
+    """What evaluating, predicting and exporting start from."""
+
+    def __init__(
+        self, given: Trainer | type[Trainer], checkpoint: Any, settings: Mapping[str, Any], needs: tuple[str, ...]
+    ) -> None:
+        """`settings` has options, and fields that are to differ from the stored ones."""
+        cls = given if isinstance(given, type) else type(given)
+        if not issubclass(cls, Trainer):
+            raise Refused(f"Expected a Trainer, like MyTrainer(), and got a {cls.__name__}.")
+        fields = trainer_fields(cls)
+        for name in settings.keys() - OPTIONS.keys() - fields.keys():
+            raise Refused(f"There is no field or option {name!r}. {suggest(name, fields | OPTIONS)}")
+        self.options = Options(**{name: value for name, value in settings.items() if name in OPTIONS})
+        try:
+            self.source = weights.find(Pointer.to(checkpoint))
+        except Refused:
+            raise
+        except ValueError as error:
+            raise Refused(f"checkpoint={checkpoint!r:.80} is not valid: {error}.") from None
+        self.record = self.source.record if isinstance(self.source, Checkpoint) else None
+
+        changed = {name: value for name, value in settings.items() if name not in OPTIONS}
+        stored = {**(self.record.fields if self.record else {}), "init_from": None}
+        own = {name: getattr(given, name, REQUIRED) for name in fields}
+        values = {n: _restored(fields[n], own[n], stored[n]) for n in fields if n in stored and n not in changed}
+        self._fields = resolve(fields, {n: v for n, v in own.items() if v is not REQUIRED} | values | changed, "field")
+        if not self._fields["micro_batch"] or ("batch_size" in changed and "micro_batch" not in changed):
+            self._fields["micro_batch"] = -(-self._fields["batch_size"] // self.options.worker_range[1])
+        trainer = given(**self._fields) if isinstance(given, type) else copy.copy(given)
+        vars(trainer).update(self._fields)
+        self.trainer = preparation.own_copy(trainer, ("build_model", *needs))
+
+    def build(self, data: Any, unlabelled: bool = False) -> dict[str, Data]:
+        """Run `build_data`, and give the data sets that are meant, as they are stored.
+
+        `data` is a set's name, a path, a data set, or None for all evaluation sets.
+        """
+        trainer, inputs = self.trainer, self.record.inputs if self.record else {}
+        known = self.record.classes.values() if self.record else ()
+        with preparation.building_data(trainer, [names for names in known if all(isinstance(n, str) for n in names)]):
+            is_named = data is None or (isinstance(data, str) and bool(self.record) and data in self.record.data)  # type: ignore[union-attr]
+            try:
+                self._built = trainer.build_data()
+            except (Refused, OSError):
+                # The training data need not be at hand, unless the model is built from what it told.
+                if is_named or inputs.get("attributes") != []:
+                    raise
+                self._built = {}
+            vars(trainer).update(self._fields if self.record else {})
+            preparation.set_fitted(trainer, self.fitted)
+            if data is _NOTHING:
+                given = {}
+            elif data is None:
+                given = {name: value for name, value in self._built.items() if name != "train"}
+            elif isinstance(data, str) and data in self._built:
+                given = {data: self._built[data]}
+            elif isinstance(data, str | os.PathLike):
+                given = {"val": trainer.read_data(os.fspath(data))}
+            else:
+                given = {"val": adopt_loader(data, "val") if isinstance(data, DataLoader) else data}
+            # Training rows are taken as any others, with no augmentation.
+            sets = {"val" if name == "train" else name: as_set(name, value) for name, value in given.items()}
+        sets = {name: preparation.without_classes(trainer, own) for name, own in sets.items()}
+        return {name: self._without_foreign_classes(own) if unlabelled else own for name, own in sets.items()}
+
+    def build_sample(self, data: Any, wanted: bool) -> Data | None:
+        """Run `build_data`, and if they are wanted give rows to try the model on."""
+        if not wanted:
+            self.build(_NOTHING)
+            return None
+        sets = self.build(data, unlabelled=True) or {"val": as_set("train", self._built["train"])}
+        return self.convert(*next(iter(sets.items())))
+
+    def convert(self, name: str, data: Data) -> Data:
+        """With the run's classes, scales and padding."""
+        pads = {**(self.record.inputs.get("pads", {}) if self.record else {}), **data.live.pads}
+        collate = None if pads and data.live.collate is default_collate else data.live.collate
+        return convert(name, replace(data, live=replace(data.live, pads=pads, collate=collate)), self.fitted)
+
+    @cached_property
+    def fitted(self) -> Fitted:
+        if not self.record:
+            return fit({n: preparation.without_classes(self.trainer, d) for n, d in as_sets(self._built).items()})
+        asked = {
+            name: unknown for d in self._built.values() if isinstance(d, Data) for name, unknown in d.coded.items()
+        }
+        return Fitted(self.record.classes, self.record.scales, self.record.inputs.get("coded", asked))
+
+    @property
+    def progress(self) -> Progress:
+        trainer = self.trainer
+        if not isinstance(self.source, Checkpoint) or not self.record:
+            return Progress(1, 1, Order(trainer.batch_size, trainer.batch_size, trainer.seed))
+        rows = self.record.inputs.get("epoch_rows", self.record.data["train"]["rows"])
+        order = Order(rows, self.record.fields["batch_size"], trainer.seed)
+        return Progress(self.source.step, self.source.standing.total_steps, order)
+
+    def state(self) -> dict[str, Any]:
+        """The weights, and the state of the Trainer's other objects."""
+        if isinstance(self.source, Checkpoint):
+            return codec.unpack_parts(self.source.read, "loose_parameters", "trainer")
+        return {"model": self.source.weights()}
+
+    def _without_foreign_classes(self, data: Data) -> Data:
+        """The folders of pictures to predict may be named in any way."""
+        classes = self.fitted.classes
+        return replace(data, classes={c: own for c, own in data.classes.items() if set(own) <= set(classes.get(c, ()))})
+
+
+def _restored(field: Field, own: Any, stored: Any) -> Any:
+    """A field's stored value. The record only describes functions and the like, so those must be given again."""
+    for value in (own, stored):
+        try:
+            if value is not REQUIRED and recorded(field.name, checked := field.check(value)) == stored:
+                return checked
+        except Refused:
+            continue
+    raise Refused(
+        f"The checkpoint was trained with {field.name}={stored!r}, which cannot be made again from its record. "
+        f"Give the Trainer that value, or pass {field.name}= to use another."
+    )
