@@ -27,6 +27,15 @@ class Fitted:
     coded: dict[str, str | None]
     """The columns of `classes` that are encoded, each with the name that stands for unseen values."""
 
+    def spelled_as(self, names: list[str]) -> "Fitted":
+        """For data whose columns may be in another letter case."""
+        others = {name.casefold(): name for name in names if name not in self.classes | self.scales}
+
+        def respelled(by_column: dict[str, Any]) -> dict[str, Any]:
+            return {c if c in names else others.get(c.casefold(), c): value for c, value in by_column.items()}
+
+        return Fitted(respelled(self.classes), respelled(self.scales), respelled(self.coded))
+
 
 def fit(sets: Mapping[str, Data]) -> Fitted:
     """What was asked of any data set holds for all that have the column."""
@@ -48,6 +57,7 @@ def fit(sets: Mapping[str, Data]) -> Fitted:
 
 def convert(split: str, data: Data, fitted: Fitted) -> Data:
     """The data set with the run's class indices, codes and scales."""
+    fitted = fitted.spelled_as(data.source.names)
     coded, scales = fitted.coded, fitted.scales
     for name in {*data.scaled} - scales.keys() | data.coded.keys() - coded.keys():
         raise Refused(f"Column {name!r} of the {split!r} data is to be scaled or encoded, and in training it was not.")

@@ -39,3 +39,14 @@ def cluster():
 
     with session.embedded(4, 0, lambda line: None):
         yield
+
+
+@pytest.fixture(scope="module")
+def fit_on_three(cluster):
+    """`ls.fit` on three workers that stay warm for a whole module."""
+    from lockstep.cluster.launcher import Launcher
+    from lockstep.fitting import start
+    from lockstep.trainers.options import Options
+
+    with Launcher(Options(workers=3, device="cpu")) as launcher:
+        yield lambda trainer, **options: start(trainer, Options(workers=3, device="cpu", **options), launcher, str)

@@ -2,9 +2,11 @@
 
 import os
 import signal
+from itertools import islice
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -85,19 +87,50 @@ def stopping_at(base, step, *, evaluating=False):
     """A Trainer that gets Ctrl-C during a step, or during the evaluation after `step` steps."""
 
     class Stopping(base):
-        def step(self, model, batch):
+        def step(self, model, batch, *phase):
             if self.progress.step == step and model.training != evaluating and not os.path.exists("signalled"):
                 open("signalled", "w").close()
                 signal.raise_signal(signal.SIGINT)
-            return super().step(model, batch)
+            return super().step(model, batch, *phase)
 
     return Stopping
 
 
-def fit_here(trainer, **options):
+def here(function, *arguments, **options):
     """In this process on the CPU, even while a cluster is joined."""
     with mock.patch("lockstep.cluster.placement.cluster_address", return_value=None):
-        return ls.fit(trainer, **{"device": "cpu", **options})
+        return function(*arguments, **{"device": "cpu", **options})
+
+
+def fit_here(trainer, **options):
+    return here(ls.fit, trainer, **options)
+
+
+def stop_and_resume(cls, step, *, evaluating=False, options={}, **fields):  # noqa: B006
+    """A run that got Ctrl-C once, and was started again."""
+    with pytest.raises(KeyboardInterrupt):
+        fit_here(stopping_at(cls, step, evaluating=evaluating)(**fields), dir="stopped", **options)
+    return fit_here(cls(**fields), dir="stopped", **options)
+
+
+def by_hand(trainer, steps, loss_of):
+    """The model from an ordinary loop over whole batches, with a loss of the test's own."""
+    torch.manual_seed(trainer.seed)
+    model = trainer.build_model()
+    optimizer = trainer.build_optimizer(model)
+    for batch in islice(ls.batches(trainer), steps):
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+    return model
+
+
+def shown(run, kind):
+    """The "images", "audio" or "tensors" in TensorBoard, as lists of events by tag."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = EventAccumulator(f"{run.dir}/tensorboard", {kind: 0}, purge_orphaned_data=False).Reload()
+    return {tag: getattr(board, kind.title())(tag) for tag in board.Tags()[kind]}
 
 
 def plain_loop(trainer, steps, skip=()):

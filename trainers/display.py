@@ -43,7 +43,7 @@ class Display:
             self._advance(event)
         elif isinstance(event, Logged) and event.is_evaluation:
             metrics = {metric_key(s, name): v for s, values in event.splits.items() for name, v in values.items()}
-            speed = "" if self._console else f"  |  train {self._status()}"
+            speed = "" if self._console or self._recent[0].step == event.step else f"  |  train {self._status()}"
             self._say_plain(f"epoch {round(event.epoch, 2):<4g} {self._steps()}  {format_metrics(metrics)}{speed}")
 
     def close(self) -> None:

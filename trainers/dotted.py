@@ -43,6 +43,14 @@ def call(function: Any, name: str, given: Mapping[str, Any], *first: Any) -> Any
     return function(*arguments, **keywords)
 
 
+def find_all(value: Any) -> None:
+    """Import what a value names, however deep, so that a wrong name shows at once."""
+    if is_spec(value):
+        find(value["type"])
+    for entry in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
+        find_all(entry)
+
+
 def is_spec(value: Any) -> bool:
     """Whether a value says what to build."""
     return isinstance(value, Mapping) and "." in str(value.get("type", ""))

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,8 +97,13 @@ def as_safetensors(model: nn.Module, notes: str, path: Path) -> None:
     _compare(safetensors.torch.load_file(path), state, path.name, "weights")
 
 
-def as_pretrained(model: Any, notes: str, folder: Path) -> None:
-    model.save_pretrained(folder)
+def as_pretrained(model: Any, attributes: Iterable[Any], notes: str, folder: Path) -> None:
+    """With any tokenizer or processor among the Trainer's attributes."""
+    for part in (
+        model,
+        *(a for a in attributes if hasattr(type(a), "save_pretrained") and not isinstance(a, nn.Module)),
+    ):
+        part.save_pretrained(folder)
     (folder / NOTES).write_text(notes)
     if hasattr(model, "config_class"):  # Others, such as adapters, need more than a folder to be opened.
         _compare(

@@ -193,7 +193,7 @@ class Loop:
     def _evaluate_and_save(self, stop: bool) -> bool:
         """Says whether the run is to stop. If so, the evaluation is left for the next start."""
         standing, reporter = self._standing, self._reporter
-        reporter.report()
+        reporter.report(evaluating=True)
         if self._trainer.rollbacks and (divergence := self._learner.divergence()):
             raise divergence
         verdict = Verdict(False) if stop else self._evaluate()

@@ -54,6 +54,11 @@ class Origin:
             return []
         return [f"{self._kind}: {was['given'] if was['kind'] == self._kind else None!r} -> {self._pointer!r}"]
 
+    def continued(self, old: Record) -> dict[str, Any] | None:
+        """Its entry for a start with no `changes`, which may name it by a new path."""
+        is_named = old.origin and old.origin["kind"] == self._kind
+        return {**(old.origin or {}), "given": str(self._pointer)} if is_named else old.origin
+
     def micro_batch(self) -> int | None:
         """A fork keeps its parent's, as a resume would."""
         fields = self._parent.record.fields if self._parent else {}

@@ -102,12 +102,15 @@ def _joined(parts: list[Any]) -> Any:
 
 def _parts(metric: Any) -> list[Any]:
     """Wrappers and collections hold other metrics."""
-    return [module for module in metric.modules() if hasattr(type(module), "metric_state")]
+    return [module for module in metric.modules() if hasattr(module, "_reductions")]
 
 
 def _fresh(metric: Any) -> Any:
     metric = copy.deepcopy(metric)
     metric.reset()
+    for module in metric.modules():
+        if hasattr(module, "_enable_compute_groups"):  # A collection would guess from one micro-batch which are alike.
+            module._enable_compute_groups = False
     for part in _parts(metric):
         part.distributed_available_fn = lambda: False  # Its own way would wait for ranks that have no rows.
     return metric

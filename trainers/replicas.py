@@ -164,7 +164,8 @@ class _Calls(nn.Module):
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
-        self.trained = nn.ParameterList(parameters)
+        # A ParameterList would replace those of a TorchScript file, which are plain tensors, with copies.
+        self._parameters.update({str(number): parameter for number, parameter in enumerate(parameters)})
 
     def forward(self, forward: Forward) -> Tensor:
         return forward()

@@ -25,6 +25,7 @@ class Reporter:
         self._standing, self._hooks, self._group, self._link = standing, hooks, group, link
         self._unread: list[Outcome] = []
         self._loss = math.nan
+        self._since_evaluation: dict[str, tuple[float, float]] = {}
         self._waited = self._report_at = 0.0
 
     def add(self, outcome: Outcome, now: float, waited: float) -> None:
@@ -50,10 +51,13 @@ class Reporter:
         if fresh := read_back(outcome.sums for outcome, flag in zip(outcomes, updated, strict=True) if flag):
             self._loss = self._means(fresh).get("loss", self._loss)
             standing.unlogged = read_back([standing.unlogged, fresh])
+            self._since_evaluation = read_back([self._since_evaluation, fresh])
 
-    def report(self) -> None:
-        """To the display."""
+    def report(self, evaluating: bool = False) -> None:
+        """To the display: the loss of the last moments or, for an evaluation's line, since the one before."""
         self.read_outcomes()
+        if evaluating:
+            self._loss, self._since_evaluation = self._means(self._since_evaluation).get("loss", self._loss), {}
         now, step = time.perf_counter(), self._standing.step
         self._report_at = now + _REPORT_SECONDS
         self.send(

@@ -58,7 +58,7 @@ class Trained:
         vars(trainer).update(self._fields)
         self.trainer = preparation.own_copy(trainer, ("build_model", *needs))
 
-    def build(self, data: Any, unlabelled: bool = False) -> dict[str, Data]:
+    def build(self, data: Any) -> dict[str, Data]:
         """Run `build_data`, and give the data sets that are meant, as they are stored.
 
         `data` is a set's name, a path, a data set, or None for all evaluation sets.
@@ -88,19 +88,19 @@ class Trained:
                 given = {"val": adopt_loader(data, "val") if isinstance(data, DataLoader) else data}
             # Training rows are taken as any others, with no augmentation.
             sets = {"val" if name == "train" else name: as_set(name, value) for name, value in given.items()}
-        sets = {name: preparation.without_classes(trainer, own) for name, own in sets.items()}
-        return {name: self._without_foreign_classes(own) if unlabelled else own for name, own in sets.items()}
+        return {name: preparation.without_classes(trainer, own) for name, own in sets.items()}
 
     def build_sample(self, data: Any, wanted: bool) -> Data | None:
         """Run `build_data`, and if they are wanted give rows to try the model on."""
         if not wanted:
             self.build(_NOTHING)
             return None
-        sets = self.build(data, unlabelled=True) or {"val": as_set("train", self._built["train"])}
-        return self.convert(*next(iter(sets.items())))
+        sets = self.build(data) or {"val": as_set("train", self._built["train"])}
+        return self.convert(*next(iter(sets.items())), unlabelled=True)
 
-    def convert(self, name: str, data: Data) -> Data:
+    def convert(self, name: str, data: Data, unlabelled: bool = False) -> Data:
         """With the run's classes, scales and padding."""
+        data = self._without_foreign_classes(data) if unlabelled else data
         pads = {**(self.record.inputs.get("pads", {}) if self.record else {}), **data.live.pads}
         collate = None if pads and data.live.collate is default_collate else data.live.collate
         return convert(name, replace(data, live=replace(data.live, pads=pads, collate=collate)), self.fitted)

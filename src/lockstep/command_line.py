@@ -107,6 +107,7 @@ def _with_files(
             raise Refused(f"trainer: {named} is not a subclass of ls.Trainer.")
     if cls:
         cls = job_files.with_named_parts(cls, {*values, *(a.partition("=")[0] for a in arguments if "=" in a)})
+        dotted.find_all(values)
         known = trainer_fields(cls) | OPTIONS
         for name in values.keys() - known.keys():
             raise Refused(f"There is no field or option {name!r}, which the job file gives. {suggest(name, known)}")

@@ -69,7 +69,7 @@ def export(
             elif suffix:
                 exporters.as_safetensors(network.model, _notes(trained), made)
             elif hasattr(network.model, "save_pretrained"):
-                exporters.as_pretrained(network.model, _notes(trained), made)
+                exporters.as_pretrained(network.model, vars(trained.trainer).values(), _notes(trained), made)
             else:
                 raise Refused(f"{file.name} has no suffix, and the model has no save_pretrained. Try {file.name}.onnx.")
         for part in sorted(filter(Path.is_file, Path(scratch).rglob("*")), key=lambda part: part == made):

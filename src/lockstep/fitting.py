@@ -95,7 +95,7 @@ class _Start:
                 new.data["train"]["window"] = self._old.data["train"]["window"]
                 train = self._splits["train"] = replace(train, window=new.data["train"]["window"])
             self._compare(self._old)
-        new.origin = self._old.origin if self._old else origin.describe(new, order, self._total)
+        new.origin = origin.continued(self._old) if self._old else origin.describe(new, order, self._total)
         trainer.micro_batch, remark = continuation.choose_micro_batch(
             trainer.batch_size,
             trainer.micro_batch,

@@ -42,9 +42,11 @@ def _predict_on(launcher: Launcher, trained: Trained, data: Any, out: Folder, co
         raise Refused("There is no data to predict. Give a data set, a path, or the name of a set in build_data.")
     predictions.check_free(out)
     with launcher.preparing(type(trained.trainer)):
-        [(name, stored)] = trained.build(data, unlabelled=True).items()
+        [(name, stored)] = trained.build(data).items()
         inputs = predictions.chosen_columns(stored, [columns] if isinstance(columns, str) else columns)
-        split = as_split(name, trained.convert(name, stored), WINDOW_BYTES * trained.options.worker_range[1])
+        split = as_split(
+            name, trained.convert(name, stored, unlabelled=True), WINDOW_BYTES * trained.options.worker_range[1]
+        )
     prediction = Prediction(trained.state(), trained.progress)
     with closing(predictions.PredictionWriter(out, inputs, stored.classes)) as writer:
 

@@ -56,7 +56,7 @@ class Classification(Supervised):
             loss=target.loss or ("binary_cross_entropy" if self.multilabel else "cross_entropy"),
             metrics={**dict(zip(own, own, strict=True)), **given}
             if isinstance(given, Mapping)
-            else [*own, *(m for m in given if m not in own)],
+            else [*own, *(m for m in given if not isinstance(m, str) or m not in own)],
             class_weights=target.class_weights or self.class_weights,
             label_smoothing=target.label_smoothing or self.label_smoothing,
             threshold=self.threshold if target.threshold == Target.threshold else target.threshold,

@@ -89,8 +89,7 @@ class Objective:
     def measure(self, output: Tensor, y: Tensor, keep: Tensor | None, evaluating: bool) -> dict[str, Any]:
         """The "loss" and the metrics."""
         output, y, keep = self._aligned(output, y, keep)
-        count = self.count(y, keep)
-        entries = {"loss": Mean(self._total(output, y, keep), count)}
+        entries = {"loss": Mean(self._total(output, y, keep), self.count(y, keep))}
         for name, metric in self._metrics.items():
             if isinstance(metric, str):
                 entries[name] = self._built_in(metric, output.detach(), y, keep)
@@ -202,7 +201,11 @@ class Classes(Objective):
 
     def count(self, y: Tensor, keep: Tensor | None) -> Any:
         keep = y != self._ignored if keep is None else _spread(keep, y) & (y != self._ignored)
-        return keep.sum() if self._weights is None else (self._weights[y.long() * keep] * keep).sum()
+        return (
+            keep.sum()
+            if self._weights is None
+            else (self._weights[y.long().clamp(0, len(self._weights) - 1)] * keep).sum()
+        )
 
     def predict(self, output: Tensor) -> dict[str, Tensor]:
         logits = _exact(output).movedim(self.target.class_axis, -1)
