@@ -46,6 +46,8 @@ def mix(parts: Sequence[Any], weights: Sequence[float] | None = None, *, rows: i
                 f"Part {number} of the mix has the columns {part.columns}, and part 0 has {first.columns}. They need "
                 "the same, and the same .collate: use .select or .map, and .cache() on a torch Dataset among others."
             )
+        if part.sampling.drop_last or not part.sampling.shuffled:
+            raise Refused(f"Part {number} of the mix has .in_order or .drop_last. Call them on the mix.")
         if part.source.pipeline:
             raise Refused(f"Part {number} of the mix is made afresh each epoch. Call .cache() on it.")
 

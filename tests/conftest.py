@@ -15,8 +15,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_outside_cluster():
-    """Tests never join a cluster that happens to run on this machine."""
+    """Tests never join a cluster that happens to run on this machine, and report to nobody."""
     os.environ["RAY_ADDRESS"] = "local"
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,11 @@
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from scripts import ROOT, Script, write
 
+import lockstep as ls
 from lockstep.trainers.options import OPTIONS
 from lockstep.trainers.trainer import Trainer, trainer_fields
 
@@ -22,3 +25,10 @@ def test_the_example_runs(code):
 def test_every_field_and_option_has_a_row(page, names):
     rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
     assert rows == list(names)
+
+
+def test_the_job_file_runs():
+    write("job.yaml", re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/job-files.md").read_text(), re.DOTALL)[0])
+    write("points.csv", "a,b,side\n" + "".join(f"{i},{i % 7},{i < 50}\n" for i in range(100)))
+    Script(Path(sys.executable).with_name("lockstep"), "train", "job.yaml", "optimizer.weight_decay=0").finish()
+    assert ls.Run("runs/points").metrics["accuracy"] > 0.9

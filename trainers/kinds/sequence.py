@@ -30,7 +30,7 @@ class Sequence(Supervised):
             keywords["lengths"] = (
                 first.new_full([len(first)], first.shape[1], dtype=torch.int64) if lengths is None else lengths
             )
-        if "attention_mask" in unfilled and (real := self._real(named)) is not None:
+        if "attention_mask" in unfilled and (real := self.real(named)) is not None:
             keywords["attention_mask"] = real.long()
         return model(*arguments, **keywords)
 
@@ -47,8 +47,9 @@ class Sequence(Supervised):
                 return lengths
         return None
 
-    def _real(self, batch: Batch) -> Tensor | None:
-        """Where the input is not padding."""
+    def real(self, batch: Batch) -> Tensor | None:
+        """The mask of the frames that are not padding, if there is any padding."""
+        batch = columns.by_name(batch)
         if "attention_mask" in batch:
             mask: Tensor = batch["attention_mask"].bool()
             return mask
@@ -59,7 +60,7 @@ class Sequence(Supervised):
 
     def _masks(self, one: Objective, batch: Batch) -> dict[Column, Tensor]:
         masks, y = super()._masks(one, batch), batch[one.column]
-        real = self._real(batch) if y.ndim > 1 and f"{one.column}_lengths" not in batch else None
+        real = self.real(batch) if y.ndim > 1 and f"{one.column}_lengths" not in batch else None
         if real is not None and real.shape == y.shape[:2]:  # Otherwise the target is one for the whole sequence.
             masks["lengths"] = real
         if y.ndim > 1 and y.dtype == torch.int64 and not isinstance(one, Classes):
@@ -67,7 +68,7 @@ class Sequence(Supervised):
         return masks
 
     def _without_padding(self, written: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
-        real = self._real(batch)
+        real = self.real(batch)
         if real is None or written["prediction"].shape[:2] != real.shape:
             return written
         sizes = real.sum(1).tolist()
