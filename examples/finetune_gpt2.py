@@ -31,8 +31,8 @@ class Finetune(ls.Sequence):
         tokenizer = AutoTokenizer.from_pretrained(self.pretrained)
 
         def tokenize(row):
-            end = tokenizer.eos_token_id
-            tokens = [end, *tokenizer.encode(row["text"], add_special_tokens=False), end][: self.max_tokens + 1]
+            tokens = tokenizer.encode(row["text"], add_special_tokens=False, verbose=False)
+            tokens = [tokenizer.eos_token_id, *tokens, tokenizer.eos_token_id][: self.max_tokens + 1]
             return {"input_ids": tokens[:-1], "labels": tokens[1:]}
 
         return ls.data({"text": paragraphs}).map(tokenize).group_by_length("input_ids").split(val=0.05)

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained ResNet-50 on a folder of pictures: first a new head, then everything, then a test."""
+"""Fine-tunes a pretrained ResNet-50 on a folder of pictures: first a new head, then the backbone too, then a test."""
 
 import random
 from pathlib import Path
@@ -33,9 +33,10 @@ class Finetune(ls.Classification):
     pretrained: Annotated[str, "the name or folder of a transformers model"] = "microsoft/resnet-50"
     size: Annotated[int, "the side of a picture, in pixels"] = 224
     frozen: Annotated[bool, "train only the head; the stages set it"] = False
+    head_lr: Annotated[float, "the learning rate of the first stage"] = 5e-3
     train_for = "2ep"
     batch_size = 32
-    lr = 5e-4
+    lr = 5e-5
     monitor = "accuracy:max"
 
     def splits(self):
@@ -52,6 +53,9 @@ class Finetune(ls.Classification):
         )
         if self.frozen:
             ls.freeze(model.base_model)
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):  # New statistics would undo what the head has learned.
+                ls.freeze(module)
         return model.to(memory_format=torch.channels_last)
 
     def build_schedule(self, optimizer):
@@ -65,7 +69,7 @@ class Finetune(ls.Classification):
 def stages(run, **fields):
     """Each stage starts from the best checkpoint of the one before."""
     whole = Finetune(**fields)
-    run.fit("head", Finetune(**fields | {"frozen": True, "lr": 10 * whole.lr}))
+    run.fit("head", Finetune(**fields | {"frozen": True, "lr": whole.head_lr}))
     run.fit("whole", whole)
     run.evaluate("test", whole, whole.splits()["test"])
 

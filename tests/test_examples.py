@@ -54,7 +54,7 @@ def test_fashion_says_where_to_get_its_data():
     assert "apt install dataset-fashion-mnist" in run("fashion", "fashion=nowhere", status=2)
 
 
-def test_resnet_trains_the_head_then_everything_then_tests(clothes):
+def test_resnet_trains_the_head_then_the_backbone_then_tests(clothes):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=3)
     pretrained = transformers.ResNetForImageClassification(config)
@@ -63,7 +63,8 @@ def test_resnet_trains_the_head_then_everything_then_tests(clothes):
 
     head, whole = ls.Run("run/head").best.weights(), ls.Run("run/whole").best.weights()
     for name, tensor in pretrained.resnet.state_dict(prefix="resnet.").items():
-        assert torch.equal(head[name], tensor) and not torch.equal(whole[name], tensor), name
+        assert torch.equal(head[name], tensor), name
+        assert torch.equal(whole[name], tensor) == ("normalization" in name), name
     assert whole["classifier.1.weight"].shape == (10, 32)
     result = json.loads(Path("run/test/result.json").read_text())
     assert Path(result["checkpoint"]).samefile(ls.Run("run/whole").best.path)
