@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test setup lint benchmark benchmark-data
+.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference
 
 run: $(VENV)/example.installed
 	$(BIN)/python run.py $(ARGS)
@@ -21,6 +21,12 @@ benchmark: $(VENV)/benchmark.installed
 
 benchmark-data: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/compare_data.py $(ARGS)
+
+benchmark-trainers: $(VENV)/benchmark.installed
+	$(BIN)/python benchmarks/compare_trainers.py $(ARGS)
+
+benchmark-inference: $(VENV)/benchmark.installed
+	$(BIN)/python benchmarks/compare_inference.py $(ARGS)
 
 setup: $(VENV)/example.installed $(VENV)/dev.installed
 

@@ -1,6 +1,5 @@
 """One worker's micro-batches, for training and for evaluation."""
 
-import copy
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -139,18 +138,12 @@ class Feed:
         """This rank's share of the steps from `first` up to `end`."""
         return self._shares(self._training_windows(order, first, end))
 
-    def once(self) -> Generator[MicroBatch, None, None]:
+    def once(self, micro_batch: int | None = None) -> Generator[MicroBatch, None, None]:
         """This rank's share of one pass in stored order. Each row goes to exactly one rank."""
-        with closing(self._shares(self._evaluation_windows())) as shares:
+        seat = self._seat._replace(micro_batch=micro_batch or self._seat.micro_batch)
+        with closing(self._shares(self._evaluation_windows(seat))) as shares:
             for part in shares:
                 yield from part.micro_batches
-
-    def once_in_batches(self, batch_size: int, micro_batch: int) -> Generator[Share, None, None]:
-        """The same pass in whole batches, which the ranks share as they do in training."""
-        feed = copy.copy(self)
-        feed._seat = self._seat._replace(micro_batch=micro_batch)
-        order = Order(self._split.source.rows, batch_size, 0, self._split.window, shuffled=False)
-        return feed.steps(order, 0, order.steps_per_epoch)
 
     def close(self) -> None:
         if self._spreader:
@@ -177,9 +170,9 @@ class Feed:
                     return
                 yield _Window(epoch, gathers(rows, max(0, first - start), end - start))
 
-    def _evaluation_windows(self) -> Iterator[_Window]:
-        split, (micro_batch, _, workers) = self._split, self._seat
-        numbers = dealt(split.source.rows, *self._seat)
+    def _evaluation_windows(self, seat: Seat) -> Iterator[_Window]:
+        split, (micro_batch, _, workers) = self._split, seat
+        numbers = dealt(split.source.rows, *seat)
         per_window = max(1, (split.window or split.source.rows) // workers // micro_batch)
         for at in range(0, len(numbers), per_window):
             own = cut(split.source.rows, micro_batch, numbers[at : at + per_window])

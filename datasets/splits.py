@@ -71,7 +71,10 @@ def as_sets(data: Any) -> dict[str, Data]:
     if not isinstance(data, Mapping) or "train" not in data:
         found = f"the keys {list(data)}" if isinstance(data, Mapping) else f"a {type(data).__name__}"
         raise Refused(f'build_data returned {found}. Return {{"train": ..., "val": ...}}.')
-    return {name: as_set(name, value) for name, value in data.items()}
+    sets = {name: as_set(name, value) for name, value in data.items()}
+    for own in sets.values():
+        scanning.check_faults(own.source)
+    return sets
 
 
 def without_rows(split: Split) -> Split:
@@ -118,13 +121,13 @@ def as_set(name: Any, value: Any) -> Data:
     data = adopt({"index": np.arange(value)} if type(value) is int else value, f"the {name!r} data")
     if not len(data):
         raise Refused(f"The {name!r} data has no rows" + (f": all {data.skipped} are bad." if data.skipped else "."))
-    scanning.check_faults(data.source)
     return data
 
 
 def as_split(name: str, data: Data, window_bytes: int | None = None) -> Split:
     """`window_bytes` decides the window of a data set that was given none."""
     source, sampling = data.source, data.sampling
+    scanning.check_faults(source)
     fit = max(1, (window_bytes or WINDOW_BYTES) // (source.row_bytes + _ORDER_BYTES_A_ROW))
     default = source.rows if source.in_memory else fit
     window = data.window or default

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils import data as D
-from toys import assert_close, assert_same_run, fit_here, here
+from toys import assert_close, assert_same_run, fit_here, here, values
 
 import lockstep as ls
 
@@ -111,3 +111,27 @@ def test_a_step_that_uses_the_scripts_own_model_is_refused():
     own = nn.Linear(4, 4).double()
     with pytest.raises(ls.Refused, match="no other copy of it"):
         fit_here(ls.Trainer.of(own, lambda _, batch: step(own, batch), train=ROWS))
+
+
+def test_a_scheduler_that_the_optimizer_had_is_given_anew_or_refused():
+    def warm_up(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 4)
+
+    model = nn.Linear(4, 4).double()
+    warm_up(optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(ls.Refused, match="has a scheduler"):
+        ls.Trainer.of(model, step, train=ROWS, optimizer=optimizer)
+    run = fit_here(ls.Trainer.of(model, step, train=ROWS, optimizer=optimizer, schedule=warm_up, train_for="3step"))
+    assert values(run, "train", "lr") == [(3, 0.05)]
+
+
+def test_another_model_or_optimizer_does_not_resume():
+    def start(model, train_for, **settings):
+        optimizer = torch.optim.SGD(model.double().parameters(), 0.1, **settings)
+        return fit_here(ls.Trainer.of(model, step, train=ROWS, optimizer=optimizer, train_for=train_for), dir="r")
+
+    start(nn.Linear(4, 4), "1ep")
+    assert start(nn.Linear(4, 4), "2ep").latest.step == 2
+    for model, settings in ((nn.Linear(4, 5), {}), (nn.Linear(4, 4), {"momentum": 0.9})):
+        with pytest.raises(ls.Refused, match="adopted: "):
+            start(model, "2ep", **settings)

@@ -129,12 +129,14 @@ def test_a_script_takes_fields_from_a_file_and_has_every_command(command):
         def predict_step(self, model, batch):
             return {"width": [self.width] * len(batch["x"])}
 
-    write("fields.yaml", "width: 7\nlr: 1e-1\nnorm: true\n")
+    write("fields.yaml", "width: 7\nlr: 1e-1\nnorm: true\nclip: none\n")
     command("fields.yaml", "lr=0.2", script=Needs, dir="r", device="cpu")
     assert [ls.Run("r").fields[name] for name in ("width", "lr", "norm")] == [7, 0.2, True]
     command("predict", "data=val", "out=stored", script=Needs, dir="r", device="cpu", width=1)
     command("predict", "data=val", "out=typed", "width=9", "dir=r", script=Needs)
     assert [pq.read_table(out)["width"][0].as_py() for out in ("stored", "typed")] == [7, 9]
+    command("evaluate", "fields.yaml", "checkpoint=r", "data=val", script=Needs, dir="other")
+    assert Path("r/result.json").exists() and not Path("other").exists()
     assert "Say which run" in command("evaluate", script=Needs, status=2)
     assert "'out' has no default" in command("export", "dir=r", script=Needs, status=2)
     assert "nor a command" in command("evalute", script=Needs, status=2)
@@ -152,6 +154,7 @@ def test_a_script_runs_its_stages(command):
         (0.001, 5),
     ]
     command("evaluate", "checkpoint=r/b", script=Toy, stages=two, device="cpu")
+    assert "holds the runs a, b" in command("evaluate", "dir=r", script=Toy, stages=two, status=2)
 
 
 def test_check_passes_a_sound_trainer_and_leaves_nothing(tmp_path, capsys):
@@ -177,7 +180,7 @@ def test_check_says_what_is_wrong(command):
         def step(self, model, batch):
             return super().step(model[0], batch)
 
-    printed = command("check", "device=cpu", script=Forgetful, status=1)
+    printed = command("check", "device=cpu", "train_for=2step", script=Forgetful, status=1)
     assert "FAILED  resume" in printed
     assert "differs from one that was not stopped, in the weights" in printed
     assert "NaN or infinite in all 4 steps" in command("check", "device=cpu", script=NotFinite, status=1)

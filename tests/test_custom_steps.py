@@ -146,6 +146,22 @@ def test_gather_gives_the_whole_batch_with_gradients(fit_on_three):
     assert here(ls.evaluate, Towers(), run.latest) == pytest.approx(run.metrics)
 
 
+def test_gathered_rows_count_once_in_an_evaluation(fit_on_three):
+    class Each(Towers):
+        def eval_step(self, model, batch):
+            return {"loss": ls.gather(batch["id"]).double(), "ids": ls.Collect(ls.gather(batch["id"]))}
+
+        def summarize(self, split, results):
+            return {"in_order": results["ids"].tolist() == list(range(27))}
+
+    assert fit_on_three(Each(train_for="1step")).metrics == {"loss": 13, "in_order": 1}
+
+
+def test_means_are_subtracted_and_negated():
+    mean = ls.Mean(torch.tensor(6.0), 3)
+    assert [float(value) for value in (-mean, 1 - mean, torch.tensor(5.0) - mean, mean / 2 - mean)] == [-2, -1, 3, -1]
+
+
 def test_gather_under_accumulation_is_an_error(fit_on_three):
     for fit in (fit_here, fit_on_three):
         with pytest.raises(ls.Refused, match="needs the whole batch at once"):
@@ -207,7 +223,7 @@ class Gan(ls.Trainer):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if phase == "maker" else None
 
     def step(self, model, batch, phase):
-        if phase == "maker" and self.rests and self.progress.step % 2:
+        if phase == "maker" and self.rests and model.training and self.progress.step % 2:
             return None
         made = model.critic(model.maker(torch.randn_like(batch["x"])))
         return {
@@ -239,6 +255,18 @@ def test_a_gan_is_the_same_on_three_workers_and_after_a_stop(fit_on_three, rests
     run = fit_here(Gan(micro_batch=3, rests=rests))
     assert_same_run(fit_on_three(Gan(micro_batch=3, rests=rests)), run, 1e-10)
     assert_same_run(stop_and_resume(Gan, 6, micro_batch=3, rests=rests), run)
+
+
+def test_a_resting_optimizer_holds_its_schedule_and_hides_no_divergence():
+    assert values(fit_here(Gan(rests=True)), "train", "maker_lr") == [(10, pytest.approx(0.1 * 0.9**4))]
+
+    class Broken(Gan):
+        def step(self, model, batch, phase):
+            outputs = super().step(model, batch, phase)
+            return {"loss": outputs["loss"] * torch.nan} if outputs and phase == "maker" else outputs
+
+    with pytest.raises(ls.RunFailed, match="20 steps in a row, by step 39"):
+        fit_here(Broken(rests=True, train_for="20ep"))
 
 
 def test_optimizers_may_share_parameters(fit_on_three):
@@ -288,7 +316,7 @@ def test_a_frozen_part_keeps_its_weights_and_statistics(fit_on_three):
 
     run = fit_on_three(Frozen(norm=True), keep_initial=True)
     before, after = run.checkpoints[0].weights(), run.latest.weights()
-    assert [name for name in before if not torch.equal(before[name], after[name])] == ["4.weight", "4.bias"]
+    assert [name for name in before if not torch.equal(before[name], after[name])] == ["4.bias", "4.weight"]
 
 
 def test_parameters_that_some_steps_do_not_use(fit_on_three):

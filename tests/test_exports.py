@@ -1,6 +1,7 @@
 """`ls.export`, and exported files as the model that is trained."""
 
 import json
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def test_safetensors_has_the_plain_state_dict_with_tied_weights():
     ls.export(Tied(), run.latest, "m.safetensors")
     with safetensors.safe_open("m.safetensors", "pt") as file:
         assert_close({name: file.get_tensor(name) for name in file.keys()}, run.latest.weights(), 0)  # noqa: SIM118
-        assert json.loads(file.metadata()["lockstep.json"])["fields"] == run.fields
+        assert json.loads(file.metadata()["lockstep.json"])["step"] == 15
 
 
 class Pooled(nn.Module):
@@ -206,3 +207,54 @@ def test_a_file_that_cannot_be_trained_is_refused():
     }.items():
         with pytest.raises(ls.Refused, match=message):
             ls.load_model(name)
+
+
+def test_no_secret_reaches_a_run_or_an_export():
+    class Secret(Toy):
+        source: str = "s3://KEY:TOP/SECRET@bucket/data"
+
+    run = fit_here(Secret(), dir="r")
+    ls.export(Secret(), run, "r/m.safetensors")
+    assert run.fields["source"] == "s3://...@bucket/data"
+    assert not [path for path in Path("r").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+
+
+def test_an_export_never_replaces_its_source_or_a_checkpoint():
+    run = fit_here(Toy())
+    torch.save(run.latest.weights(), "w.pt")
+    for source, path in (("w.pt", "w.pt"), (run.latest, f"{run.checkpoints[0].path}/model.safetensors")):
+        with pytest.raises(ls.Refused, match="Choose another path"):
+            ls.export(Toy(), source, path)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, scale: float = 1.0):
+        return nn.functional.linear(x, self.weight, self.bias) * scale
+
+
+def test_an_argument_that_is_no_tensor_must_be_constant():
+    class Scaling(Toy):
+        varies: bool = False
+
+        def build_model(self):
+            return Scaled(6, 3).double()
+
+        def step(self, model, batch):
+            return super().step(lambda x: model(x, x.max().item() if self.varies else 2.0), batch)
+
+    run = fit_here(Scaling())
+    ls.export(Scaling(), run, "m.pt", script=True)
+    with pytest.raises(ls.Refused, match="'scale' changes from batch to batch"):
+        ls.export(Scaling(), run, "m.pt2", varies=True)
+
+
+def test_dropout_in_attention_and_in_an_lstm_is_never_left_on():
+    x = torch.randn(2, 3, 4)
+    torch.export.save(torch.export.export(nn.TransformerEncoderLayer(4, 1, 4, 0.5, batch_first=True), (x,)), "m.pt2")
+    model = ls.load_model("m.pt2")
+    assert torch.equal(model.eval()(x), model(x))
+    assert not torch.equal(model.train()(x), model(x))
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.trace(nn.LSTM(4, 4, 2, dropout=0.5), x, check_trace=False).save("m.pt")
+    with pytest.raises(ls.Refused, match="traced in training mode"):
+        ls.load_model("m.pt")

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from samples import calls, count_call, epoch, lists, save, stored_rows, toy, toy_files, toy_table
+from samples import calls, count_call, epoch, lists, save, stored_rows, toy, toy_files, toy_table, trainer_of
 from scripts import Script, write
 from toys import Everything, Toy, assert_same_run, fit_here, rows, stopping_at
 
@@ -344,3 +344,15 @@ def test_a_function_of_data_cannot_read_the_progress():
 
     with pytest.raises(ls.Refused, match=r"cannot read self\.progress"):
         fit_here(Curriculum())
+
+
+@pytest.mark.parametrize("kind", ["tensor", "array", "dict"])
+def test_a_function_may_fill_one_buffer_for_every_row(kind):
+    tensor, array, whole = torch.zeros(1), np.zeros(1), {}
+
+    def refill(row):
+        tensor[0] = array[0] = whole["x"] = float(row["id"])
+        return {"tensor": {"x": tensor}, "array": {"x": array}, "dict": whole}[kind]
+
+    batch = ls.batch(trainer_of(ls.data({"id": np.arange(8)}).augment(refill), batch_size=8), 0)
+    assert sorted(batch["x"].flatten().tolist()) == list(range(8))

@@ -1,5 +1,6 @@
 import io
 import wave
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,14 @@ class Diary(ls.Hook):
     def __init__(self):
         self.counts = dict.fromkeys(["steps", "epochs", "logs"], 0)
         self.batches = 0
+        self.losses = defaultdict(list)
         self.client = object()  # Which a checkpoint cannot hold.
 
     def after_step(self, now, batch, outputs):
         self.counts["steps"] += 1
         now.model(batch["x"])  # Batch norm must not remember it.
+        now.model.eval()  # Nor may this last.
+        self.losses[now.epoch].append(float(outputs["loss"]))
         if now.step % 4 == 0:
             now.log("gradient", now.model[-1].weight.grad.norm())
             now.log("first_loss", outputs["loss"])

@@ -186,7 +186,7 @@ def test_new_data_gets_the_stored_scales_and_codes_with_the_training_data_gone()
     Path("fruit.csv").write_text("size,colour,kind\n" + "1000,red,cherry\n1080,red,apple\n1080,yellow,banana\n" * 5)
     run = fit_here(Fruit())
     os.remove("fruit.csv")
-    Path("new.csv").write_text("Colour,Size\nyellow,1080\nred,1000\n")
+    Path("new.csv").write_text("Colour,Size,kind\nyellow,1080,?\nred,1000,\n")
     here(ls.predict, Fruit(), run, "new.csv", "out", columns=["size", "colour"])
     table = pq.read_table("out").drop_columns("probabilities")
     assert table.to_pydict() == {
@@ -228,3 +228,27 @@ def test_folders_keep_the_runs_class_indices():
         "label": ["monday", "tuesday"],
         "class": ["dark", "light"],
     }
+
+
+def test_changed_training_data_does_not_change_what_a_checkpoint_gives():
+    class Centred(Toy):
+        def build_data(self):
+            self.mean = torch.tensor(np.load("mean.npy"))
+            return {name: ls.data(data).standardize("x") for name, data in super().build_data().items()}
+
+        def step(self, model, batch):
+            return super().step(model, batch | {"x": batch["x"] - self.mean})
+
+    np.save("mean.npy", np.zeros(6))
+    run = fit_here(Centred())
+    ls.export(Centred(), run.latest, "w.safetensors")
+    assert here(ls.evaluate, Centred(train_rows=3), "w.safetensors") == run.metrics
+    np.save("mean.npy", np.ones(6))
+    assert here(ls.evaluate, Centred(), run.latest) == run.metrics
+    os.remove("mean.npy")
+    assert here(ls.evaluate, Centred(), run.latest, rows(11, 1)) == run.metrics
+
+
+def test_averaged_weights_can_be_declined():
+    run = fit_here(Toy(average_weights=0.9))
+    assert here(ls.evaluate, Toy(), run.latest, average_weights=None) == fit_here(Toy()).metrics != run.metrics

@@ -240,3 +240,27 @@ def test_going_back_is_bounded_and_may_be_allowed_later():
     run = fit_here(Poisoned(**fields, rollbacks=2), dir="r")
     assert [steps.start for steps in run.rollbacks] == [10, 40]
     assert_same_run(run, fit_here(Poisoned(**fields, rollbacks=2)))
+
+
+class Headed(Toy):
+    def build_model(self):
+        self.head, self.scale = nn.Linear(3, 3).double(), nn.Parameter(torch.ones((), dtype=torch.float64))
+        return super().build_model()
+
+    def build_optimizer(self, model):
+        return torch.optim.Adam([*model.parameters(), *self.head.parameters(), self.scale], self.lr)
+
+    def step(self, model, batch):
+        return super().step(lambda x: self.head(model(x)) * self.scale, batch)
+
+
+def test_what_is_trained_beside_the_model_is_carried_on_or_missed_aloud(capsys):
+    run = fit_here(Headed())
+    assert (
+        fit_here(Headed(init_from=run.latest, lr=0)).metrics == run.metrics == here(ls.evaluate, Headed(), run.latest)
+    )
+    assert fit_here(Headed(init_from=run.latest, init_skip=["self.head"], lr=0)).metrics != run.metrics
+    ls.export(Headed(), run, "w.safetensors")
+    assert "It lacks self.head" in capsys.readouterr().out
+    with pytest.raises(ls.Refused, match="head is trained too"):
+        here(ls.evaluate, Headed(), "w.safetensors")

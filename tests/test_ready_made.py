@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from PIL import Image
 from sklearn import metrics as reference
 from torch import nn
-from torchmetrics.classification import BinaryAUROC
+from torchmetrics import MeanSquaredError
+from torchmetrics.classification import BinaryAUROC, MultilabelAUROC
 from toys import assert_close, assert_same_run, by_hand, fit_here, here, shown, stop_and_resume, values
 
 import lockstep as ls
@@ -321,3 +322,118 @@ def test_predictions_of_a_standardized_target_are_in_its_own_units():
     run = fit_here(Price(lr=0.05, train_for="200ep", eval_every="200ep"))
     here(ls.predict, Price(), run, {"rooms": [2, 4], "floor": [1, 1]}, "out", columns=["rooms"])
     assert pq.read_table("out").to_pydict() == {"rooms": [2, 4], "prediction": pytest.approx([2e5, 4e5], rel=0.02)}
+
+
+def own_entropy(logits, y):
+    return F.binary_cross_entropy_with_logits(logits, y.double())
+
+
+@pytest.mark.parametrize("loss", [nn.BCEWithLogitsLoss(), "binary_cross_entropy", own_entropy])
+def test_a_classifier_keeps_its_metrics_under_another_loss(loss):
+    fields = {**SMALL, "targets": "flags", "multilabel": True, "metrics": [MultilabelAUROC(3)], "micro_batch": 2}
+    run = fit_here(Kinds(**fields, loss=loss))
+    assert run.metrics == pytest.approx(fit_here(Kinds(**fields)).metrics)
+
+
+def test_a_metric_that_would_guess_is_refused():
+    class Plain(People, ls.Supervised):
+        build_model = Kinds.build_model
+
+    for metric, message in [("accuracy", "one class in many"), (MultilabelAUROC(3), "would guess")]:
+        with pytest.raises(ls.Refused, match=message):
+            fit_here(Plain(inputs="a", targets="flags", loss=own_entropy, metrics=[metric]))
+
+
+def test_a_score_is_exact_when_the_first_ranks_have_nothing_that_counts(fit_on_three):
+    class Last(TwoMasked):
+        def build_data(self):
+            sets = People.build_data(self)
+            return sets | {"val": sets["val"] | {"age_mask": np.arange(23) > 19}}
+
+    targets = {"age": ls.Target(metrics={"mse": "mse", "theirs": MeanSquaredError()}), "kind": ls.Target()}
+    found = fit_on_three(Last(**TWO | {"targets": targets})).metrics
+    assert found["age_theirs"] == pytest.approx(found["age_mse"])
+
+
+def test_segmentation_has_its_classes_second_even_in_a_cube():
+    class Segments(ls.Classification):
+        def build_data(self):
+            x = torch.randn(20, 4, 4, 4)
+            return dict.fromkeys(["train", "val"], ls.data({"x": x.bfloat16().float(), "y": x.bfloat16().argmax(1)}))
+
+        def build_model(self):
+            layer = nn.Conv2d(4, 4, 1, bias=False)
+            nn.init.dirac_(layer.weight)
+            return layer.bfloat16()
+
+    assert fit_here(Segments(lr=0, train_for="1ep", class_weights=[1, 2, 3, 4])).metrics["accuracy"] == 1
+
+
+class Pooling(nn.Linear):
+    def forward(self, speaker, x, lengths):
+        return super().forward(x.sum(1) / lengths[:, None]) + speaker
+
+
+def test_a_target_for_the_whole_sequence_is_never_taken_for_frames():
+    class Whole(ls.Sequence):
+        inputs = ["speaker", "x"]  # noqa: RUF012
+
+        def build_data(self):
+            data = {"x": sequences(60, 0, False)["x"], "speaker": np.ones((60, 6)), "y": np.random.randn(60, 6)}
+            self.means, self.y = np.array([row.mean(0) for row in data["x"]]), data["y"]
+            return {"train": data, "val": data}
+
+        def build_model(self):
+            return Pooling(2, 6).double()
+
+        def summarize(self, split, results):
+            torch.manual_seed(0)
+            layer = nn.Linear(2, 6).double()
+            return {"expected": F.mse_loss(layer(torch.tensor(self.means)) + 1, torch.tensor(self.y))}
+
+    run = fit_here(Whole(lr=0, train_for="1step", micro_batch=2))
+    assert run.metrics["loss"] == pytest.approx(run.metrics["expected"])
+    here(ls.predict, Whole(), run, "val", "out")
+    assert np.shape(pq.read_table("out")["prediction"].to_pylist()) == (60, 6)
+
+
+def test_lengths_in_a_tuple_reach_the_loss():
+    class Tuples(Tagger):
+        def build_data(self):
+            sets = super().build_data().items()
+            return {
+                n: torch.utils.data.TensorDataset(*(torch.tensor(d[c]) for c in ("x", "lengths", "y"))) for n, d in sets
+            }
+
+    assert_same_run(fit_here(Tuples(**SMALL, padded_to=9)), fit_here(Tagger(**SMALL)), 1e-10)
+
+
+def test_hugging_face_models_get_their_columns_by_name():
+    transformers = pytest.importorskip("transformers")
+
+    class Texts(ls.Classification):
+        padded_to: int = 5
+
+        def build_data(self):
+            mask = (torch.arange(self.padded_to) < torch.randint(1, 6, (20, 1))).long()
+            tokens = F.pad(torch.randint(1, 9, (20, 5)), (0, self.padded_to - 5)) * mask
+            data = {"token_type_ids": mask, "input_ids": tokens, "attention_mask": mask, "labels": tokens[:, 0] % 2}
+            return {"train": data, "val": data}
+
+        def build_model(self):
+            sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+            config = transformers.BertConfig(vocab_size=9, initializer_range=1.0, **sizes)
+            return transformers.BertForSequenceClassification(config).double()
+
+    first, second = (fit_here(Texts(padded_to=length, lr=0, train_for="1ep")).metrics for length in (5, 15))
+    assert first == pytest.approx(second)
+
+    class Copying(ls.Sequence):
+        def build_data(self):
+            return {"train": dict.fromkeys(["input_ids", "labels"], torch.randint(9, (20, 5)))}
+
+        def build_model(self):
+            return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1))
+
+    with pytest.raises(ls.Refused, match="shifts nothing"):
+        fit_here(Copying())

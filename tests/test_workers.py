@@ -253,7 +253,7 @@ def test_an_error_in_user_code_is_raised_as_itself_and_not_retried():
 def test_an_error_in_one_rank_s_evaluation_loses_no_training():
     class Raises(Toy):
         def eval_step(self, model, batch):
-            return {"loss": 1 / (1 - rank())}
+            return {"loss": 1 / (1 - rank() * bool(self.progress.step))}
 
     with pytest.raises(ZeroDivisionError):
         ls.fit(Raises(), workers=2, dir="r")

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.loaders import adopt_loader
+from lockstep.datasets.source import checksum
 from lockstep.trainers.hooks import Hook
 from lockstep.trainers.means import Mean, Terms
 from lockstep.trainers.schedules import Schedule
@@ -31,6 +32,7 @@ class _Given:
 
 
 class Adopted(Trainer):
+    adopted: Annotated[dict[str, Any], "the model and the optimizer, so that a resume sees a change in them"] = {}  # noqa: RUF012
     _given: _Given
 
     def build_data(self) -> Mapping[str, Any]:
@@ -92,10 +94,31 @@ def adopted(
     if isinstance(optimizer, Optimizer):
         if {p for group in optimizer.param_groups for p in group["params"]} - set(model.parameters()):
             raise Refused("The optimizer has parameters that the model lacks. Make them part of the model.")
-        fields.setdefault("lr", optimizer.param_groups[0]["lr"])
         model, optimizer = copy.deepcopy((model, optimizer))
+        for group in optimizer.param_groups:
+            if "initial_lr" in group and schedule is None:
+                raise Refused("The optimizer has a scheduler. Pass that too, as schedule=lambda optimizer: ...")
+            group["lr"] = group.pop("initial_lr", group["lr"])
+        fields.setdefault("lr", float(optimizer.param_groups[0]["lr"]))
     else:
         model = copy.deepcopy(model)
-    trainer = (AdoptedWithPredictions if predict_step else Adopted)(**fields)
+    trainer = (AdoptedWithPredictions if predict_step else Adopted)(**fields, adopted=_described(model, optimizer))
     trainer._given = _Given(model.cpu(), step, sets, optimizer, schedule, hooks, predict_step)
     return trainer
+
+
+def _described(model: nn.Module, optimizer: Any) -> dict[str, Any]:
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+    described: dict[str, Any] = {
+        "model": f"{type(model).__name__} #{checksum(shapes, [type(m).__name__ for m in model.modules()])}"
+    }
+    if isinstance(optimizer, Optimizer):
+        first = float(optimizer.param_groups[0]["lr"]) or 1
+        groups = [
+            group | {"params": len(group["params"]), "lr": round(float(group["lr"]) / first, 9)}
+            for group in optimizer.param_groups
+        ]
+        described[type(optimizer).__name__] = [
+            {name: value for name, value in group.items() if value not in (None, 0)} for group in groups
+        ]
+    return described

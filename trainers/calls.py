@@ -53,15 +53,26 @@ class Signature:
         """Those of each call."""
         if not self.names or any(len(inputs) != len(self.names) for inputs in self.inputs):
             raise Refused("The model must be called with tensors, and as many for every batch, to be exported.")
+        for (path, leaf), *others in zip(leaves, *(pytree.tree_leaves(c._asdict()) for c, _ in bound), strict=False):
+            if not isinstance(leaf, Tensor) and any(other is not leaf and other != leaf for other in others):
+                raise Refused(
+                    f"The model's argument {_name(path, parameters)!r} changes from batch to batch, "
+                    "and a file would fix it. Pass it as a tensor."
+                )
         output = model(*call.arguments, **call.keywords)
         entries = list(output.values()) if type(output) is dict else output if type(output) is tuple else [output]
-        is_plain = not call.keywords and all(isinstance(value, Tensor) for value in (*call.arguments, *entries))
-        self.module = model if is_plain else _Flat(model, call).eval()
+        self.model, self._call = model, call
+        self._is_plain = not call.keywords and all(isinstance(value, Tensor) for value in (*call.arguments, *entries))
+        self.module = self.flat(model)
         self.outputs = list(named_tensors(output))
         if not self.outputs:
             raise Refused(
                 f"The model returns a {type(output).__name__} with no tensor in it, which cannot be exported."
             )
+
+    def flat(self, model: Any) -> Any:
+        """The model, or one like it, as such a function."""
+        return model if self._is_plain else _Flat(model, self._call)
 
     def varying_axes(self, padded: bool) -> list[dict[int, Any]]:
         """Of each input: those that differ between the calls must be free, and in padded data any other may be."""
@@ -96,7 +107,7 @@ def named_tensors(output: Any, name: str = "output") -> dict[str, Tensor]:
 class _Flat(nn.Module):
     def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.training = model, False
         leaves, self._layout = pytree.tree_flatten(call._asdict())
         self._constants = [(isinstance(leaf, Tensor), None if isinstance(leaf, Tensor) else leaf) for leaf in leaves]
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from lockstep.datasets.errors import Refused
 
 MODEL, TENSORS, TREE = "model.safetensors", "state.safetensors", "state.json"
+_SMALL_BYTES = 1 << 20
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -46,7 +47,7 @@ def unpack_parts(read: Callable[[str], bytes], *keys: str) -> dict[str, Any]:
     tree = dict(json.loads(read(TREE))["dict"])
     tensors = _Lazy(cache(lambda: safetensors.torch.load(read(TENSORS))))
     state = {key: _decode(tree[key], tensors) for key in ("model", *keys) if key in tree}
-    return state | {"model": safetensors.torch.load(read(MODEL)) | state["model"]}
+    return state | {"model": dict(sorted(safetensors.torch.load(read(MODEL)).items())) | state["model"]}
 
 
 def can_hold(value: Any) -> bool:
@@ -56,6 +57,19 @@ def can_hold(value: Any) -> bool:
     except Refused:
         return False
     return True
+
+
+def small_form(value: Any) -> bytes | None:
+    """Its bytes in a checkpoint, if it can be held there and is no larger than 1 MiB."""
+    if getattr(value, "nbytes", 0) > _SMALL_BYTES or (isinstance(value, list | dict) and len(value) > _SMALL_BYTES):
+        return None
+    tensors: dict[str, Tensor] = {}
+    try:
+        tree = json.dumps(_encode(value, "", tensors)).encode()
+        size = len(tree) + sum(tensor.nbytes for tensor in tensors.values())
+        return tree + _safetensors(tensors).tobytes() if size <= _SMALL_BYTES else None
+    except Refused:
+        return None
 
 
 class _Lazy(dict[str, Tensor]):

@@ -8,8 +8,8 @@ from lockstep.datasets.errors import Refused
 from lockstep.trainers import lock, record
 from lockstep.trainers.storage import PARTIAL, Folder, writing
 
-# What a start that was killed in its first instant, a file manager or a fresh volume leaves in a folder.
-_HARMLESS = {lock.NAME, f".{record.NAME}{PARTIAL}", ".DS_Store", "lost+found"}
+# What a start that was killed in its first instant, an evaluation, a file manager or a fresh volume leaves in a folder.
+_HARMLESS = {lock.NAME, f".{record.NAME}{PARTIAL}", ".DS_Store", "lost+found", "result.json"}
 
 
 def claim(location: str | Folder | None, trainer_name: str) -> Folder:

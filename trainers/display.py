@@ -88,9 +88,10 @@ class Display:
         seconds = last.clock - first.clock
         if last.step == first.step or seconds <= 0:
             return "starting"
+        speed = (last.samples - first.samples) / seconds
         parts = [
             f"loss {last.loss:.4g}",
-            f"{(last.samples - first.samples) / seconds:,.0f} samples/s",
+            f"{speed:,.{0 if speed >= 10 else 2}f} samples/s",
             f"data wait {(last.waited - first.waited) / seconds:.0%}",
             f"{format_time((self._total - last.step) * seconds / (last.step - first.step))} left",
         ]

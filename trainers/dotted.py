@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.datasets.errors import Refused
+from lockstep.datasets.errors import Refused, suggest
 
 
 def find(path: Any, home: str | None = None) -> Any:
@@ -15,6 +15,8 @@ def find(path: Any, home: str | None = None) -> Any:
     try:
         return pkgutil.resolve_name(f"{home}.{path}" if home and "." not in path else path)
     except (ImportError, AttributeError, ValueError) as error:
+        if home and "." not in path:
+            raise Refused(f"{home} has no {path!r}. {suggest(path, dir(pkgutil.resolve_name(home)))}") from None
         raise Refused(f"{path!r} cannot be found: {error}. Write module.name, with the module importable.") from None
 
 

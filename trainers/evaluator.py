@@ -9,7 +9,6 @@ from typing import Any
 from lockstep.datasets.errors import Refused, suggest
 from lockstep.datasets.feed import Feed, MicroBatch
 from lockstep.datasets.generators import seed_all
-from lockstep.datasets.order import count_cuts
 from lockstep.datasets.seeds import derive
 from lockstep.trainers import gathering, means
 from lockstep.trainers.group import Group
@@ -62,8 +61,6 @@ class Evaluator:
             except gathering.NeedsWholeBatches:
                 gathers = True
             except Exception as error:
-                if self._in_batches:  # The others may be waiting in ls.gather.
-                    raise
                 verdict.failure = error
             finally:
                 gathering.sharers.set(None)
@@ -86,16 +83,16 @@ class Evaluator:
 
     def _pass_over(self, split: str, sums: means.Sums, pool: Pool, watcher: Watcher | None, most: int | None) -> bool:
         """Says whether it came to the end. A micro-batch has the same random numbers at every evaluation."""
-        with closing(self._micro_batches(split, most)) as micro_batches:  # type: ignore[type-var]
-            for entry in micro_batches:
-                if entry is None:
+        gathering.sharers.set(None if self._in_batches else gathering.NeedsWholeBatches())
+        with closing(self._feeds[split].once(self._trainer.batch_size if self._in_batches else None)) as micro_batches:
+            for micro_batch in islice(micro_batches, most):
+                if self._stop_requested():
                     return False
-                place, micro_batch = entry
-                seed_all(derive(self._trainer.seed, f"evaluate {split}", *place), self._group.device)
+                seed_all(derive(self._trainer.seed, f"evaluate {split}", micro_batch.number), self._group.device)
                 seen: dict[str, Any] = {}
                 for prefix, outputs in self._outputs(micro_batch):
                     means.add_outputs(sums, outputs, micro_batch.rows, "eval_step", prefix)
-                    pool.add(outputs, place, prefix)
+                    pool.add(outputs, prefix)
                     if micro_batch.padding:
                         means.refuse_bare_loss(outputs, micro_batch.padding)
                     if watcher:
@@ -105,29 +102,16 @@ class Evaluator:
                     watcher(split, micro_batch.columns, seen)
         return True
 
-    def _micro_batches(self, split: str, most: int | None) -> Iterator[tuple[tuple[int, ...], MicroBatch] | None]:
-        """Each with its place in the set. None means that a stop was requested."""
-        feed, group, size = self._feeds[split], self._group, self._trainer.batch_size
-        if not self._in_batches:
-            gathering.sharers.set(gathering.NeedsWholeBatches())
-            with closing(feed.once()) as micro_batches:
-                for micro_batch in islice(micro_batches, most):
-                    yield None if self._stop_requested() else ((micro_batch.number,), micro_batch)
-            return
-        micro_rows = max(self._trainer.micro_batch or 1, -(-size // group.size))
-        with closing(feed.once_in_batches(size, micro_rows)) as shares:
-            for number, share in enumerate(islice(shares, most)):
-                if group.any(self._stop_requested()):
-                    yield None
-                gathering.sharers.set(group.first(count_cuts(share.batch_rows, micro_rows)))
-                yield from (((number, micro_batch.number), micro_batch) for micro_batch in share.micro_batches)
-
     def _outputs(self, micro_batch: MicroBatch) -> Iterator[tuple[str, Any]]:
         if not self._phases:
             yield "", self._network.call("eval_step", micro_batch.columns)
         for updater in self._phases:
-            if (outputs := self._network.call("step", micro_batch.columns, updater.phase)) is not None:
-                yield updater.prefix, outputs
+            if (outputs := self._network.call("step", micro_batch.columns, updater.phase)) is None:
+                raise Refused(
+                    f"step returned None for {updater.phase!r} in an evaluation, whose loss would then differ in kind "
+                    "from the others. Let it rest only if model.training, or write an eval_step."
+                )
+            yield updater.prefix, outputs
 
     def _summarize(
         self, split: str, values: dict[str, float], pool: Pool, media: dict[str, Medium], monitor: Monitor | None

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from lockstep.datasets.errors import Refused, RunFailed
 from lockstep.trainers.calls import Signature, named_tensors
-from lockstep.trainers.weights import plain_name
-
-NOTES = "lockstep.json"
+from lockstep.trainers.weights import NOTES, plain_name
 
 Reopened = Callable[..., Any]
 
@@ -48,7 +46,7 @@ def as_traced(graph: Graph, path: Path) -> Reopened:
 
 
 def as_scripted(graph: Graph, path: Path) -> Reopened:
-    return _saved_script(torch.jit.script(graph.signature.module), graph, path)
+    return graph.signature.flat(_saved_script(torch.jit.script(graph.signature.model), graph, path))
 
 
 def as_onnx(graph: Graph, path: Path) -> Reopened:
@@ -114,15 +112,19 @@ def as_pretrained(model: Any, attributes: Iterable[Any], notes: str, folder: Pat
         )
 
 
+_HINTS: dict[Any, str] = {as_traced: "Try script=True", as_scripted: "Try it without script=True"}
+
+
 def write_checked(exporter: Callable[[Graph, Path], Reopened], graph: Graph, path: Path) -> float:
     """Gives the largest difference between the file's outputs and the model's, over batches of several sizes."""
     module, worst = graph.signature.module, 0.0
-    with _explained(f"The model cannot be exported as {path.name}"):
+    hint = _HINTS.get(exporter, "Traced TorchScript (.pt) accepts most models")
+    with _explained(f"The model cannot be exported as {path.name}. {hint}"):
         reopened = exporter(graph, path)
     for inputs in graph.signature.inputs:
         shapes = f"outputs for inputs of the shapes {[list(tensor.shape) for tensor in inputs]}"
         expected = named_tensors(module(*(tensor.clone() for tensor in inputs)))
-        with _explained(f"{path.name} gives no {shapes}, so it was not written"):
+        with _explained(f"{path.name} gives no {shapes}, so it was not written. {hint}"):
             got = dict(zip(expected, named_tensors(reopened(*(t.clone() for t in inputs))).values(), strict=True))
         worst = max(worst, _compare(got, expected, path.name, shapes))
     return worst
@@ -161,6 +163,6 @@ def _explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error.__cause__ or error).strip()
-        raise RunFailed(f"{what}. TorchScript (.pt, with script=True) accepts most models.\n{cause[:2000]}") from error
+        raise RunFailed(f"{what}.\n{cause[:2000]}") from error
     finally:
         logging.disable(logging.NOTSET)

@@ -5,12 +5,14 @@ import dataclasses
 import inspect
 import json
 import math
+import re
 import sys
 import typing
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from types import GenericAlias
 from typing import Any
 
@@ -104,6 +106,11 @@ def resolve(fields: Mapping[str, Field], given: Mapping[str, Any], what: str) ->
     return values
 
 
+def without_credentials(text: str) -> str:
+    """With the key and the secret of any URI in it left out."""
+    return re.sub(r"(?<=://)[^@\s/:]{0,256}:[^@\s]{0,512}@", "...@", text)
+
+
 def recorded(name: str, value: Any) -> Any:
     """A value as run.json holds it: the same in every process, and different for different values."""
 
@@ -116,6 +123,8 @@ def recorded(name: str, value: Any) -> Any:
             return sorted(map(plain, item), key=repr)
         if isinstance(item, list | tuple):
             return list(map(plain, item))
+        if isinstance(item, str) and not isinstance(item, Enum):
+            return without_credentials(str(item))
         if isinstance(item, float) and not math.isfinite(item):
             return str(item)
         return to_jsonable_python(item, fallback=described)

@@ -11,7 +11,7 @@ from lockstep.trainers.group import Group
 
 
 class NeedsWholeBatches(BaseException):
-    """An evaluation met `ls.gather`, and must start again with the ranks working on one batch together."""
+    """An evaluation met `ls.gather`, and must start again with a whole batch for each forward pass."""
 
 
 sharers: ContextVar[Group | BaseException | None] = ContextVar("sharers", default=None)

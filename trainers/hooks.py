@@ -1,7 +1,7 @@
 """Hooks: objects that watch a run from rank 0."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from lockstep.datasets.seeds import derive
 from lockstep.trainers import codec
 from lockstep.trainers.attributes import placed_like
 from lockstep.trainers.group import Group
+from lockstep.trainers.means import Mean, Terms
 from lockstep.trainers.media import Medium
 from lockstep.trainers.network import Network
 from lockstep.trainers.pools import numbers_in
@@ -69,7 +70,9 @@ class Hook:
         return {name: value for name, value in vars(self).items() if codec.can_hold(value)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)
+        for name, value in state.items():
+            fresh = vars(self).get(name)
+            vars(self)[name] = defaultdict(fresh.default_factory, value) if isinstance(fresh, defaultdict) else value
 
 
 _MOMENTS = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]
@@ -132,7 +135,7 @@ class Hooks:
     def _log(self, name: str, value: Any) -> None:
         if isinstance(value, Medium):
             self._media[name] = value
-        elif numbers := numbers_in(name, value):
+        elif numbers := numbers_in(name, float(value) if isinstance(value, Mean | Terms) else value):
             self._values |= numbers
         else:
             raise Refused(

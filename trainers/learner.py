@@ -24,11 +24,15 @@ class Learner(Network):
     """Built alike on every rank."""
 
     def __init__(self, trainer: Trainer, group: Group, initial: Mapping[str, Any] | None) -> None:
-        """`initial` has the weights of `init_from`."""
+        """`initial` has the state of `init_from`."""
         super().__init__(trainer, group)
         if initial is not None:
-            load_weights(self.model, initial, trainer.init_skip)
+            self._start_from(initial)
         self._build_updaters()
+        loose = (initial or {}).get("loose_parameters", [])
+        if [saved.shape for saved in loose] == [parameter.shape for parameter in self._loose]:
+            for parameter, saved in zip(self._loose, loose, strict=True):
+                parameter.detach().copy_(saved)
         if group.size > 1:
             for tensor in (*self.parameters, *self.modules.buffers()):
                 flat = tensor.detach().reshape(-1).clone()
@@ -87,6 +91,16 @@ class Learner(Network):
         """Start from another run's checkpoint, at `step`."""
         for updater, saved in self._load(state):
             updater.fork(saved, step, self.set_step)
+
+    def _start_from(self, initial: Mapping[str, Any]) -> None:
+        """A module on the Trainer is loaded too if the checkpoint has one of its name."""
+        saved = {path: state for path, state in initial.get("trainer", {}).items() if path in self.others}
+        load_weights(
+            self.model,
+            initial["model"],
+            self.trainer.init_skip,
+            {f"self.{p}.": (self.others[p], s) for p, s in saved.items()},
+        )
 
     def _load(self, state: dict[str, Any]) -> list[tuple[Updater, dict[str, Any]]]:
         saved = state.get("phases") or {None: state["updater"]}

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -65,7 +66,9 @@ class Training:
     dir: str
     resume: Resume | None
     initial: dict[str, Any] | None = None
-    """The weights of `init_from`."""
+    """The state of `init_from`."""
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What `build_data` set, for checkpoints to hold."""
     rehearsal: Rehearsal | None = None
 
     def run(self, rank: Rank) -> str | Rollback | None:
@@ -185,7 +188,7 @@ class Loop:
 
     def _try_evaluating(self) -> None:
         """So that a fault shows now. A summary may fail for want of rows, so a whole evaluation must confirm it."""
-        with self._learner.evaluating():
+        with self._learner.evaluating(), warnings.catch_warnings(action="ignore"):  # Metrics warn of too few rows.
             if self._group.any(bool(self._evaluator.run(self._monitor, most=1).failure)):
                 self._learner.check_shapes()
                 self._raise_together(self._evaluator.run(self._monitor))
@@ -207,7 +210,8 @@ class Loop:
                 updater.pacer.evaluated(verdict.metrics)
             reporter.log(verdict.splits, is_evaluation=True)
         reporter.show(verdict.media)
-        is_sound = not standing.skipped_in_a_row and math.isfinite(verdict.metrics.get("loss", 0))
+        in_trouble = standing.skipped_in_a_row or any(updater.skips_in_a_row for updater in self._learner.updaters)
+        is_sound = not in_trouble and math.isfinite(verdict.metrics.get("loss", 0))
         self._save(verdict.metrics, is_sound=(is_sound and verdict.is_whole) or not standing.step)
         if not verdict.is_whole:
             self._link.wait_until_saved()
@@ -254,7 +258,13 @@ class Loop:
                 standing, unlogged=unlogged, samples=samples, is_permanent=is_permanent, is_sound=is_sound
             )
             self._link.send(
-                Snapshot(standing, metrics, codec.pack(self._learner.state() | {"hooks": self._hooks.state_dict()}))
+                Snapshot(
+                    standing,
+                    metrics,
+                    codec.pack(
+                        self._learner.state() | {"hooks": self._hooks.state_dict(), "attributes": self._task.attributes}
+                    ),
+                )
             )
             if self._hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()

@@ -33,6 +33,16 @@ class _Addable:
     def __sub__(self, other: Any) -> "Terms":
         return self + other * -1
 
+    def __rsub__(self, other: Any) -> Any:
+        return other + self * -1
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __float__(self) -> float:
+        """Its value for this micro-batch alone."""
+        return means(read_back([add_outputs({}, {"": self}, 1, "step")]))[""]
+
     def __mul__(self, weight: Any) -> Any:
         raise NotImplementedError
 

@@ -43,6 +43,8 @@ def with_modes(module: Any) -> nn.Module:
             for place, argument in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
                 if argument.name in _MODE_ARGUMENTS and place < len(node.args):
                     node.update_arg(place, mode)
+                elif argument.name == "dropout_p" and place < len(node.args):  # Attention has no mode of its own.
+                    node.update_arg(place, node.meta.setdefault("dropout_p", node.args[place]) if mode else 0.0)
         self.recompile()
         return nn.Module.train(self, mode)
 
@@ -53,9 +55,11 @@ def with_modes(module: Any) -> nn.Module:
 
 def _scripted(module: Any, path: str) -> nn.Module:
     for node in module.inlined_graph.nodes():
-        if "dropout" in node.kind() or node.kind() == "aten::batch_norm":
-            flag = next(value for value in node.inputs() if str(value.type()) == "bool")
-            if flag.node().kind() == "prim::Constant" and flag.toIValue():
+        if node.kind().startswith("aten::") and node.schema() != "(no schema)":
+            arguments = zip(torch._C.parse_schema(node.schema()).arguments, node.inputs(), strict=False)
+            fixed = {a.name: value.toIValue() for a, value in arguments if value.node().kind() == "prim::Constant"}
+            drops = fixed.get("p", fixed.get("dropout", 1))
+            if fixed.get("dropout_p") or (drops and any(fixed.get(name) for name in _MODE_ARGUMENTS)):
                 raise Refused(
                     f"{path} was traced in training mode, so it would evaluate with dropout or a batch's own "
                     "statistics. Script it, or trace it in evaluation mode."

@@ -54,7 +54,21 @@ class Network:
         load_weights(network.model, state["model"], None)
         if "trainer" in state:
             network._load_rest(state)
+        elif outside := network.trained_outside:
+            raise Refused(
+                f"A file of weights has only the model's, and self.{outside[0]} is trained too. Use a checkpoint."
+            )
         return network
+
+    @property
+    def trained_outside(self) -> list[str]:
+        """The Trainer's modules that have trained parameters which the model lacks."""
+        own = set(self.model.parameters())
+        return [
+            path
+            for path, part in self.others.items()
+            if any(p.requires_grad and p not in own for p in part.parameters())
+        ]
 
     def call(self, method: str, *arguments: Any) -> Any:
         """One forward pass: a method of the Trainer, given the model."""
@@ -64,23 +78,24 @@ class Network:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode, with the averaged weights if there are any. Each module gets its own mode back."""
-        modes = [(module, module.training) for module in self.modules.modules()]
-        self.modules.eval()
+        """Evaluation mode, with the averaged weights if there are any."""
         with self.average.in_place() if self.average else nullcontext(), self.untouched():
+            self.modules.eval()
             yield
-        self.modules.train()
-        for module, training in modes:
-            module.training = training
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """No gradients, and no lasting change to the buffers."""
+        """No gradients, and no lasting change to the buffers or to any module's mode."""
+        modes = [(module, module.training) for module in self.modules.modules()]
         for buffers in self.buffers:
             buffers.begin()
         with torch.no_grad():
             yield
         self.put_buffers_back()
+        if any(module.training != training for module, training in modes):
+            self.modules.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
 
     def put_buffers_back(self) -> None:
         """To what they were when the step or the evaluation began."""
@@ -101,7 +116,8 @@ class Network:
         built = [self.model, *(part for u in self.updaters for part in (u.optimizer, u.pacer.schedule))]
         found = stateful(vars(self.trainer))
         self._stateful = {path: value for path, value in found.items() if all(value is not x for x in built)}
-        others = {f"self:{path.replace('.', '_')}": m for path, m in found.items() if isinstance(m, nn.Module)}
+        self.others = {path: value for path, value in self._stateful.items() if isinstance(value, nn.Module)}
+        others = {f"self:{path.replace('.', '_')}": module for path, module in self.others.items()}
         self.modules = nn.ModuleDict({"model": self.model, **others})
         """The model, and any other module on the Trainer."""
         layers.check_layers(self.modules.to(self._group.device))

@@ -68,7 +68,7 @@ class Origin:
         """The state of a fork, and the weights of `init_from`."""
         if parent := self._parent:
             return Resume(Standing(total, self._step(parent, order)), parent.read_all(), is_fork=True), None
-        return None, self._found.weights() if self._pointer else None
+        return None, weights.state_of(self._found) if self._pointer else None
 
     @cached_property
     def _found(self) -> Checkpoint | weights.WeightsFile:

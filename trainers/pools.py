@@ -37,14 +37,13 @@ class Pool:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._collected: list[tuple[Any, str, Any]] = []
+        self._collected: list[tuple[str, Any]] = []
         self._metrics: dict[str, Any] = {}
 
-    def add(self, outputs: Mapping[str, Any], place: Any, prefix: str) -> None:
-        """Micro-batches are in row order when sorted by `place`."""
+    def add(self, outputs: Mapping[str, Any], prefix: str) -> None:
         for name, value in outputs.items():
             if isinstance(value, Collect):
-                self._collected.append((place, prefix + name, _kept(value.values, name)))
+                self._collected.append((prefix + name, _kept(value.values, name)))
             elif isinstance(value, Score):
                 if prefix + name not in self._metrics:
                     self._metrics[prefix + name] = _fresh(value.metric).to(self._group.device)
@@ -54,23 +53,29 @@ class Pool:
         """Bring all that the ranks hold to rank 0. Every rank must call it."""
         self._parts: list[Any] = []
         if self._group.any(bool(self._collected or self._metrics)):
-            states = {name: [part.metric_state for part in _parts(metric)] for name, metric in self._metrics.items()}
-            self._parts = self._group.gather_on_first((self._collected, to_device(states, CPU)))
+            metrics = {name: metric.to(CPU) for name, metric in self._metrics.items()}
+            self._parts = self._group.gather_on_first((self._collected, metrics))
 
     def collected(self) -> dict[str, Any]:
         by_name: dict[str, list[Any]] = {}
-        for _, name, values in sorted((entry for own, _ in self._parts for entry in own), key=lambda entry: entry[0]):
+        for name, values in (entry for own, _ in self._parts for entry in own):  # Ranks have consecutive rows.
             by_name.setdefault(name, []).append(values)
         return {name: _joined(parts) for name, parts in by_name.items()}
 
     def scores(self) -> dict[str, Any]:
-        for name in {name for _, states in self._parts for name in states} - self._metrics.keys():
-            raise Refused(f"Only some micro-batches return the ls.Score {name!r}. Return it from each.")
-        for name, metric in self._metrics.items():
-            states = [to_device(states[name], self._group.device) for _, states in self._parts if name in states]
-            for part, *own in zip(_parts(metric), *states, strict=True) if len(states) > 1 else ():
-                _merge(part, own)
-        return {name: metric.compute() for name, metric in self._metrics.items()}
+        scores = {}
+        for name in dict.fromkeys(name for _, metrics in self._parts for name in metrics):
+            first, *others = (metrics[name] for _, metrics in self._parts if name in metrics)
+            try:
+                # All are read before any is changed, since a wrapper may show the states of what it wraps.
+                states = [[part.metric_state for part in _parts(metric)] for metric in (first, *others)]
+                for part, *own in zip(_parts(first), *states, strict=True) if others else ():
+                    _merge(part, own)
+                scores[name] = first.compute()
+            except Exception as error:
+                error.add_note(f"This was in computing {name!r} from the states of {1 + len(others)} workers.")
+                raise
+        return scores
 
 
 def numbers_in(name: str, value: Any) -> dict[str, float]:

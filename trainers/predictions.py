@@ -31,7 +31,10 @@ def chosen_columns(data: Data, names: Sequence[str]) -> Source | None:
     """The input columns to write beside the predictions."""
     if names and data.live.evaluation:
         raise Refused("columns= needs stored rows, and these are made afresh. Return those columns from predict_step.")
-    return data.source.select([scanning.find_name(name, data.columns) for name in names]) if names else None
+    if not names:
+        return None
+    scanning.check_faults(source := data.source.select([scanning.find_name(name, data.columns) for name in names]))
+    return source
 
 
 class PredictionWriter(Writer):

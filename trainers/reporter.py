@@ -42,9 +42,10 @@ class Reporter:
         updated = to_floats([outcome.updated for outcome in outcomes])
         for flag in updated:
             standing.count_step(bool(flag))
-            if standing.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW or standing.skipped >= standing.total_steps:
+            in_a_row = max(standing.skipped_in_a_row, *(updater.skips_in_a_row for updater in self._updaters))
+            if in_a_row >= MOST_SKIPS_IN_A_ROW or standing.skipped >= standing.total_steps:
                 raise Diverged(
-                    f"The loss or its gradient was non-finite (NaN or infinite) in {standing.skipped_in_a_row} "
+                    f"The loss or its gradient was non-finite (NaN or infinite) in {in_a_row} "
                     f"steps in a row, by step {standing.step}. Lower lr, set clip or rollbacks, or look for NaN in "
                     f"the data: ls.batch(trainer, {standing.step - 1}) gives the last batch."
                 )

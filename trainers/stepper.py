@@ -52,6 +52,7 @@ class Stepper:
         """Take step number `step`. Every rank must, even one with no rows. `outputs` gets micro-batch 0's."""
         learner, updates = self._learner, []
         sums: Sums = {}
+        updated: bool | Tensor
         sharers = self._group.first(min(self._group.size, count_cuts(share.batch_rows, self._micro_batch)))
         gathering.sharers.set(self._accumulation or sharers)
         for phase in self._phases:
@@ -66,9 +67,13 @@ class Stepper:
             if step == 0:
                 phase.check_gradients(agreed.loss_total)
             learner.set_step(step + 1)  # A schedule that reads the progress sets the rate of the next step.
-            updates.append(phase.updater.apply(_correction(share.batch_rows, agreed.loss_count), agreed.loss_total))
+            if phase.updater.phase is not None and agreed.loss_count == 0:
+                phase.updater.pacer.advance(updated := False)  # It rests.
+            else:
+                updated = phase.updater.apply(_correction(share.batch_rows, agreed.loss_count), agreed.loss_total)
+                updates.append(updated)
             for buffers in learner.buffers:
-                buffers.end(updates[-1])
+                buffers.end(updated)
             if phase is not self._phases[-1]:
                 learner.set_step(step)
         gathering.sharers.set(None)

@@ -20,7 +20,7 @@ from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.fields import REQUIRED, Field, recorded, resolve
 from lockstep.trainers.options import OPTIONS, Options
 from lockstep.trainers.pointers import Pointer
-from lockstep.trainers.trainer import Progress, Trainer, trainer_fields
+from lockstep.trainers.trainer import Progress, Trainer, overrides, trainer_fields
 
 _NOTHING = object()
 
@@ -47,7 +47,10 @@ class Trained:
             raise Refused(f"checkpoint={checkpoint!r:.80} is not valid: {error}.") from None
         self.record = self.source.record if isinstance(self.source, Checkpoint) else None
 
-        changed = {name: value for name, value in settings.items() if name not in OPTIONS}
+        changed = self._changed = {name: value for name, value in settings.items() if name not in OPTIONS}
+        self._notes = self.source.notes if isinstance(self.source, weights.WeightsFile) else None
+        if self.record:
+            self._notes = {"classes": self.record.classes, "scales": self.record.scales, **self.record.inputs}
         stored = {**(self.record.fields if self.record else {}), "init_from": None}
         own = {name: getattr(given, name, REQUIRED) for name in fields}
         values = {n: _restored(fields[n], own[n], stored[n]) for n in fields if n in stored and n not in changed}
@@ -57,31 +60,33 @@ class Trained:
         trainer = given(**self._fields) if isinstance(given, type) else copy.copy(given)
         vars(trainer).update(self._fields)
         self.trainer = preparation.own_copy(trainer, ("build_model", *needs))
+        declined = "average_weights" in changed and not self._fields["average_weights"]
+        self.state = weights.state_of(self.source, "attributes", *["average"] * declined)
+        self.state["model"] |= self.state.pop("average", {}).get("trained", {})
 
     def build(self, data: Any) -> dict[str, Data]:
         """Run `build_data`, and give the data sets that are meant, as they are stored.
 
         `data` is a set's name, a path, a data set, or None for all evaluation sets.
         """
-        trainer, inputs = self.trainer, self.record.inputs if self.record else {}
-        known = self.record.classes.values() if self.record else ()
+        trainer, known = self.trainer, (self._notes or {}).get("classes", {}).values()
         with preparation.building_data(trainer, [names for names in known if all(isinstance(n, str) for n in names)]):
-            is_named = data is None or (isinstance(data, str) and bool(self.record) and data in self.record.data)  # type: ignore[union-attr]
-            try:
-                self._built = trainer.build_data()
-            except (Refused, OSError):
-                # The training data need not be at hand, unless the model is built from what it told.
-                if is_named or inputs.get("attributes") != []:
-                    raise
-                self._built = {}
-            vars(trainer).update(self._fields if self.record else {})
-            preparation.set_fitted(trainer, self.fitted)
+            self._run_build_data(
+                data is None or (isinstance(data, str) and data in (self.record.data if self.record else ()))
+            )
             if data is _NOTHING:
                 given = {}
             elif data is None:
                 given = {name: value for name, value in self._built.items() if name != "train"}
             elif isinstance(data, str) and data in self._built:
                 given = {data: self._built[data]}
+            elif (
+                isinstance(data, str)
+                and data.isalpha()
+                and not os.path.exists(data)
+                and not overrides(trainer, "read_data")
+            ):
+                raise Refused(f"{data!r} is neither a path nor a set of build_data. {suggest(data, self._built)}")
             elif isinstance(data, str | os.PathLike):
                 given = {"val": trainer.read_data(os.fspath(data))}
             else:
@@ -100,19 +105,23 @@ class Trained:
 
     def convert(self, name: str, data: Data, unlabelled: bool = False) -> Data:
         """With the run's classes, scales and padding."""
-        data = self._without_foreign_classes(data) if unlabelled else data
-        pads = {**(self.record.inputs.get("pads", {}) if self.record else {}), **data.live.pads}
+        data = self._without_labels(data) if unlabelled else data
+        pads = {**self.pads, **data.live.pads}
         collate = None if pads and data.live.collate is default_collate else data.live.collate
         return convert(name, replace(data, live=replace(data.live, pads=pads, collate=collate)), self.fitted)
 
+    @property
+    def pads(self) -> dict[str, float | None]:
+        return dict((self._notes or {}).get("pads", {}))
+
     @cached_property
     def fitted(self) -> Fitted:
-        if not self.record:
+        if not self._notes:
             return fit({n: preparation.without_classes(self.trainer, d) for n, d in as_sets(self._built).items()})
         asked = {
             name: unknown for d in self._built.values() if isinstance(d, Data) for name, unknown in d.coded.items()
         }
-        return Fitted(self.record.classes, self.record.scales, self.record.inputs.get("coded", asked))
+        return Fitted(self._notes["classes"], self._notes["scales"], self._notes.get("coded", asked))
 
     @property
     def progress(self) -> Progress:
@@ -123,16 +132,29 @@ class Trained:
         order = Order(rows, self.record.fields["batch_size"], trainer.seed)
         return Progress(self.source.step, self.source.standing.total_steps, order)
 
-    def state(self) -> dict[str, Any]:
-        """The weights, and the state of the Trainer's other objects."""
-        if isinstance(self.source, Checkpoint):
-            return codec.unpack_parts(self.source.read, "loose_parameters", "trainer")
-        return {"model": self.source.weights()}
+    def _run_build_data(self, is_needed: bool) -> None:
+        """What it sets may follow from training data that has since changed or gone, so the saved values win."""
+        trainer, saved = self.trainer, self.state.pop("attributes", {})
+        try:
+            self._built = trainer.build_data()
+        except (Refused, OSError):
+            if is_needed or not self.record or not {*self.record.inputs.get("attributes", [""])} <= saved.keys():
+                raise
+            self._built = {}
+        if not self._changed.keys() - trainer_fields(Trainer).keys():  # A field of the user's may mean other data.
+            vars(trainer).update(
+                {n: v for n, v in saved.items() if codec.small_form(v) != codec.small_form(vars(trainer).get(n))}
+            )
+        vars(trainer).update(self._fields if self.record else {})
+        preparation.set_fitted(trainer, self.fitted)
 
-    def _without_foreign_classes(self, data: Data) -> Data:
-        """The folders of pictures to predict may be named in any way."""
+    def _without_labels(self, data: Data) -> Data:
+        """Data to predict may have anything in its targets, and its folders may be named in any way."""
         classes = self.fitted.classes
-        return replace(data, classes={c: own for c, own in data.classes.items() if set(own) <= set(classes.get(c, ()))})
+        data = replace(data, classes={c: own for c, own in data.classes.items() if set(own) <= set(classes.get(c, ()))})
+        unneeded = [] if data.live.evaluation or data.live.collate else self.trainer._unneeded_to_predict(data.columns)
+        needed = [name for name in data.source.names if name not in unneeded]
+        return replace(data, source=data.source.select(needed)) if unneeded and needed else data
 
 
 def _restored(field: Field, own: Any, stored: Any) -> Any:

@@ -188,6 +188,10 @@ class Trainer:
         """What a kind of Trainer makes of a data set before it trains or evaluates on it."""
         return data
 
+    def _unneeded_to_predict(self, names: list[str]) -> list[str]:
+        """Those of the columns that may hold anything in data to predict."""
+        return []
+
     def _count_losses(self, batch: Any) -> list[Any] | None:
         """The count of each term of the loss, if the batch alone tells them."""
         return None

@@ -45,6 +45,8 @@ class Updater:
         fused = fuse(optimizer, device)  # After the schedule, which may set the momentum.
         self._step = Shortcut(optimizer)
         self._clip = trainer.clip
+        self.skips_in_a_row = 0
+        """Of a phase, which may rest in between."""
         self._scale = LossScale() if trainer.precision == "fp16" else None
         # A fused optimizer can skip an update on the GPU, unless Python code must know whether it did.
         watchers = (self.pacer.schedule, self._scale, phase, trainer.average_weights, trainer.rollbacks)
@@ -72,13 +74,15 @@ class Updater:
         if updated := bool(finite):
             self._step(None)
         self.pacer.advance(updated)
+        self.skips_in_a_row = 0 if updated or self.phase is None else self.skips_in_a_row + 1
         if self._scale:
             self._scale.count(updated)
         return updated
 
     def state_dict(self) -> dict[str, Any]:
         scale = {"loss_scale": self._scale.state_dict()} if self._scale else {}
-        return {"optimizer": self.optimizer.state_dict(), "kinds": self._kinds(), **self.pacer.state_dict(), **scale}
+        own = {"kinds": self._kinds(), "skips_in_a_row": self.skips_in_a_row, **scale}
+        return {"optimizer": self.optimizer.state_dict(), **self.pacer.state_dict(), **own}
 
     def resume(self, state: dict[str, Any], replay: Callable[[int], None] | None) -> None:
         """Continue from a checkpoint.
@@ -104,6 +108,7 @@ class Updater:
                 "With this train_for, the schedule gives other learning rates for the steps already done. "
                 "Keep train_for as it was, or fork the run."
             )
+        self.skips_in_a_row = state.get("skips_in_a_row", 0)
         self._load(state, keep_settings=bool(replay and self.pacer.schedule))
 
     def fork(self, state: dict[str, Any], steps: int, set_step: Callable[[int], None]) -> None:

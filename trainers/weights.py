@@ -1,9 +1,11 @@
 """Weights and states from elsewhere: finds what a `Pointer` names, and loads it into a model."""
 
 import io
+import json
 import pickle
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,6 +19,8 @@ from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.pointers import Pointer
 from lockstep.trainers.run import Run
 
+NOTES = "lockstep.json"
+"""Where an export has what is needed to prepare its inputs."""
 _MOST_KEYS_SHOWN = 20
 
 
@@ -27,6 +31,14 @@ class WeightsFile:
         file = pointer.folder if pointer.folder.is_file else pointer.folder / codec.MODEL
         self.path, self._data = str(file), file.parent.read(file.name)
         self.checksum = zlib.crc32(self._data)
+        self.notes: dict[str, Any] = {}
+        """Of a file that Lockstep exported."""
+        if NOTES in file.parent.entries() and file.name == codec.MODEL:
+            self.notes = json.loads(file.parent.read(NOTES))
+        elif file.name.lower().endswith(".safetensors"):
+            with suppress(ValueError, KeyError, TypeError):
+                header = json.loads(self._data[8 : 8 + int.from_bytes(self._data[:8], "little")])
+                self.notes = json.loads(header["__metadata__"][NOTES])
 
     def weights(self) -> dict[str, Any]:
         try:
@@ -58,9 +70,22 @@ def find(pointer: Pointer, *, latest: bool = False) -> Checkpoint | WeightsFile:
         raise Refused(f"The run {pointer} has no checkpoint.")
     if pointer.folder.is_file or codec.MODEL in names:
         return WeightsFile(pointer)
+    if runs := [
+        name
+        for name, size in list(names.items())[:100]
+        if size is None and record.NAME in (pointer.folder / name).entries()
+    ]:
+        raise Refused(f"{pointer} holds the runs {', '.join(runs)}. Name one of them, like {pointer}/{runs[-1]}.")
     raise Refused(
         f"{pointer} is no checkpoint, run or file of weights" + ("." if names else ": there is nothing there.")
     )
+
+
+def state_of(found: Checkpoint | WeightsFile, *more: str) -> dict[str, Any]:
+    """The weights and, from a checkpoint, the state of the Trainer's other objects."""
+    if isinstance(found, Checkpoint):
+        return codec.unpack_parts(found.read, "loose_parameters", "trainer", *more)
+    return {"model": found.weights()}
 
 
 def plain_name(name: str) -> str:
@@ -68,13 +93,21 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any], skip: Sequence[str] | None) -> None:
-    """All keys must fit, but for those under a name or a pattern in `skip`."""
-    own = model.state_dict(keep_vars=True)
+def load_weights(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    skip: Sequence[str] | None,
+    others: Mapping[str, tuple[nn.Module, Mapping[str, Any]]] = {},
+) -> None:
+    """All keys must fit, but for those under a name or a pattern in `skip`. `others` has more, by the keys' prefix."""
+    if all(name.startswith("module.") for name in weights) and not hasattr(model, "module"):  # Saved from DDP.
+        weights = {name.removeprefix("module."): value for name, value in weights.items()}
+    parts = {"": (model, weights), **others}
+    own = {
+        prefix + name: v for prefix, (part, _) in parts.items() for name, v in part.state_dict(keep_vars=True).items()
+    }
     names = {plain_name(name): name for name in own}
-    given = {plain_name(name): value for name, value in weights.items()}
-    if all(name.startswith("module.") for name in given) and not given.keys() & names.keys():  # Saved from DDP.
-        given = {name.removeprefix("module."): value for name, value in given.items()}
+    given = {plain_name(prefix + name): v for prefix, (_, state) in parts.items() for name, v in state.items()}
     every = names.keys() | given.keys()
     left_out: set[str] = set()
     for pattern in skip or ():
@@ -97,7 +130,10 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], skip: Sequence[st
             "Build the model as it was trained." if skip is None else "To leave parts out, name them in init_skip."
         )
         raise Refused("\n".join(["The weights do not fit the model.", *lines, way_out]))
-    model.load_state_dict({names[name]: value for name, value in given.items()}, strict=False)
+    for prefix, (part, _) in parts.items():
+        part.load_state_dict(
+            {names[n].removeprefix(prefix): v for n, v in given.items() if n.startswith(prefix)}, strict=False
+        )
 
 
 def _some(keys: list[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lockstep.cluster.launcher import Launcher
-from lockstep.datasets.errors import RunFailed
+from lockstep.datasets.errors import Refused, RunFailed
 from lockstep.fitting import start
 from lockstep.trainers import codec
 from lockstep.trainers.checkpoints import Checkpoint
@@ -25,12 +25,12 @@ _STEPS, _EVAL_MICRO_BATCHES = 4, 8
 
 def check(trainer: Trainer, **options: Any) -> None:
     """Take a few steps, evaluate, save and resume, in a temporary folder. Raises what went wrong."""
-    checked = Options(
-        **options | {"dir": None, "fork": None, "keep_initial": True, "log_every": "1step", "max_failures": 0}
-    )
+    checked = Options(**options | {"dir": None, "keep_initial": True, "log_every": "1step", "max_failures": 0})
+    if checked.fork:
+        raise Refused("check rehearses the first steps of a new run. Leave fork out, or give init_from.")
     if isinstance(trainer, Trainer):
         trainer = copy.copy(trainer)
-        vars(trainer).update(eval_every=f"{_STEPS // 2}step", first_eval=None, patience=None)
+        vars(trainer).update(eval_every="1step", first_eval=None, patience=None)
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, Launcher(checked) as launcher:
 
         def rehearse(name: str, steps: int) -> Run:
@@ -47,7 +47,7 @@ def check(trainer: Trainer, **options: Any) -> None:
                 )
         _remark(first, last)
         with _part("resume, and end as the run that was not stopped"):
-            rehearse("resumed", _STEPS // 2)
+            rehearse("resumed", max(1, steps // 2))
             resumed = rehearse("resumed", _STEPS).checkpoints[-1]
             if differing := _differing(_whole_state(resumed), _whole_state(last), ""):
                 raise RunFailed(

@@ -58,21 +58,21 @@ def _run(
 ) -> None:
     arguments = sys.argv[1:]
     name = arguments[0] if arguments and arguments[0] in COMMANDS else "train"
+    own = fields_of(command := COMMANDS[name], command)
     rest = [argument for argument in arguments[name in arguments[:1] :] if argument not in ("--help", "-h")]
     if files := [
         argument
         for argument in rest
         if argument.lower().endswith((".yaml", ".yml")) and ("=" not in argument or os.path.isfile(argument))
     ]:
-        cls, defaults = _with_files(cls, defaults, files, rest)
+        cls, defaults = _with_files(cls, defaults, files, {a.partition("=")[0] for a in rest} - own.keys())
     if cls is None:
         raise Refused(
             f"Give a job file that names its trainer: lockstep {name} job.yaml. The commands are {', '.join(COMMANDS)}."
         )
     if dataclasses.is_dataclass(cls):
         raise Refused(f"Remove @dataclass from {cls.__name__}: a Trainer takes its fields without it.")
-    command, fields = COMMANDS[name], trainer_fields(cls)
-    own = fields_of(command, command)
+    fields = trainer_fields(cls)
     if "--help" in arguments or "-h" in arguments:
         print(_help(program, name, cls, own, defaults))
         return
@@ -88,7 +88,7 @@ def _run(
 
 
 def _with_files(
-    cls: type[Trainer] | None, defaults: Mapping[str, Any], files: list[str], arguments: list[str]
+    cls: type[Trainer] | None, defaults: Mapping[str, Any], files: list[str], typed: set[str]
 ) -> tuple[type[Trainer] | None, dict[str, Any]]:
     """A later file's settings replace an earlier one's."""
     from lockstep import job_files
@@ -106,11 +106,14 @@ def _with_files(
         if not (isinstance(cls, type) and issubclass(cls, Trainer)):
             raise Refused(f"trainer: {named} is not a subclass of ls.Trainer.")
     if cls:
-        cls = job_files.with_named_parts(cls, {*values, *(a.partition("=")[0] for a in arguments if "=" in a)})
+        cls = job_files.with_named_parts(cls, values.keys() | typed)
         dotted.find_all(values)
         known = trainer_fields(cls) | OPTIONS
         for name in values.keys() - known.keys():
             raise Refused(f"There is no field or option {name!r}, which the job file gives. {suggest(name, known)}")
+        values |= {
+            name: known[name].parse(text) for name, text in values.items() if str(text).lower() == "none" and text
+        }
     return cls, values
 
 
@@ -143,6 +146,7 @@ def _with_entry(whole: Any, keys: list[str], text: str, argument: str) -> Any:
     if not isinstance(whole, dict):
         raise Refused(f"{argument!r} sets an entry of {whole!r:.80}, which is not a mapping.")
     first, *rest = keys
+    text = f"[{text}]" if "," in text and text[0] not in "[{'\"" else text
     whole[first] = (
         _with_entry(whole.get(first), rest, text, argument) if rest else job_files.parse(text, repr(argument))
     )

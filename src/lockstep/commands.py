@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.options import OPTIONS, Options
+from lockstep.trainers.pointers import Pointer
 from lockstep.trainers.trainer import Trainer
 
 
@@ -89,7 +90,7 @@ class Evaluate:
     def run(self, job: Job) -> None:
         from lockstep.evaluating import evaluate
 
-        evaluate(*_trained(job, self.checkpoint), self.data, **_changes(job))
+        evaluate(*_trained(job, self.checkpoint), self.data, **_changes(job, self.checkpoint))
 
 
 @dataclass
@@ -104,7 +105,9 @@ class Predict:
     def run(self, job: Job) -> None:
         from lockstep.predicting import predict
 
-        predict(*_trained(job, self.checkpoint), self.data, self.out, columns=self.columns, **_changes(job))
+        predict(
+            *_trained(job, self.checkpoint), self.data, self.out, columns=self.columns, **_changes(job, self.checkpoint)
+        )
 
 
 @dataclass
@@ -119,7 +122,13 @@ class Export:
     def run(self, job: Job) -> None:
         from lockstep.exporting import export
 
-        export(*_trained(job, self.checkpoint), self.out, data=self.data, script=self.script, **_changes(job))
+        export(
+            *_trained(job, self.checkpoint),
+            self.out,
+            data=self.data,
+            script=self.script,
+            **_changes(job, self.checkpoint),
+        )
 
 
 COMMANDS: dict[str, Any] = {
@@ -134,7 +143,7 @@ COMMANDS: dict[str, Any] = {
 
 def _trained(job: Job, checkpoint: str) -> tuple[Trainer | type[Trainer], Any]:
     """The Trainer, or its class if only the checkpoint has the value of a required field, and the checkpoint."""
-    from lockstep.trainers.run import Run
+    from lockstep.trainers import weights
 
     try:
         trainer: Trainer | type[Trainer] = job.trainer()
@@ -144,10 +153,11 @@ def _trained(job: Job, checkpoint: str) -> tuple[Trainer | type[Trainer], Any]:
         return trainer, checkpoint
     if not job.options.get("dir"):
         raise Refused("Say which run, with dir=runs/NAME, or which checkpoint, with checkpoint=PATH.")
-    run = Run(job.options["dir"])
-    return trainer, run if checkpoint == "best" else run.latest or run
+    run = Pointer.to(job.options["dir"])
+    return trainer, run if checkpoint == "best" else weights.find(run, latest=True)
 
 
-def _changes(job: Job) -> dict[str, Any]:
+def _changes(job: Job, checkpoint: str) -> dict[str, Any]:
     """The stored fields win over the script's and the file's, but not over those that were typed."""
-    return job.options | dict(job.typed)
+    own_run = {} if checkpoint in ("best", "latest") else {"dir": None}  # The usual dir is then another run's.
+    return job.options | own_run | dict(job.typed)

@@ -41,7 +41,7 @@ def evaluate_on(launcher: Launcher, trained: Trained, data: Any, folder: Folder 
         if not sets:
             raise Refused("build_data returns no set to evaluate on. Add one, or give data=.")
         splits = {n: as_split(n, trainer._arrange(n, trained.convert(n, own))) for n, own in sets.items()}
-    task = Evaluation(trained.state(), trained.progress)
+    task = Evaluation(trained.state, trained.progress)
     with closing(Writer(Display(0))) as writer:
         results = launcher.run("Evaluating", trainer, make_readable(splits), lambda: task, writer)
     metrics = {

@@ -19,13 +19,14 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import Here, MicroBatch, Seat, open_feeds
 from lockstep.datasets.generators import CPU
 from lockstep.datasets.splits import as_split
-from lockstep.trainers import calls, exporters
+from lockstep.trainers import calls, checkpoints, exporters
 from lockstep.trainers.display import format_path
 from lockstep.trainers.group import Group
 from lockstep.trainers.network import Network, at_work
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.trained import Trained
 from lockstep.trainers.trainer import Trainer, overrides
+from lockstep.trainers.weights import NOTES
 
 _GRAPHS = {".onnx": exporters.as_onnx, ".pt2": exporters.as_program} | dict.fromkeys(
     (".pt", ".ts", ".torchscript"), exporters.as_traced
@@ -49,17 +50,21 @@ def export(
     The inputs are those that the Trainer gives the model for some rows of `data`, unless `example` has them.
     """
     file, suffix = Folder.at(path), Path(Folder.at(path).name).suffix.lower()
+    suffix = suffix if suffix[1:2].isalpha() else ""  # As in bert-v1.5.
     exporter = _GRAPHS.get(suffix)
     if not exporter and suffix not in (".safetensors", ""):
         raise Refused(f"{file.name} names no format. End it in .safetensors or {', '.join(_GRAPHS)}.")
     if script and exporter is not exporters.as_traced:
         raise Refused(f"script=True is for TorchScript, and {file.name} does not end in .pt.")
-    if not file.is_file and (entries := file.entries()) and (suffix or exporters.NOTES not in entries):
+    if not file.is_file and (entries := file.entries()) and (suffix or NOTES not in entries):
         raise Refused(f"{file} is a folder that holds something else. Choose another path.")
     trained = Trained(trainer, checkpoint, fields, needs=())
+    source = trained.source.path
+    if source == str(file) or source.startswith(f"{file}/") or checkpoints.MANIFEST in file.parent.entries():
+        raise Refused(f"{file} is what is being exported, or lies in a checkpoint. Choose another path.")
     rows = trained.build_sample(data, wanted=bool(exporter) and example is None)
     with at_work(trained.trainer, trained.progress, CPU), tempfile.TemporaryDirectory() as scratch:
-        network = Network.trained(trained.trainer, Group(CPU), trained.state())
+        network = Network.trained(trained.trainer, Group(CPU), trained.state)
         made, remark = Path(scratch, file.name), ""
         with network.evaluating():
             if exporter:
@@ -76,6 +81,8 @@ def export(
             place = file.parent / part.relative_to(scratch).as_posix()
             place.parent.write(place.name, part.read_bytes())
     print(f"Wrote {format_path(str(file))}{remark}.", flush=True)
+    for outside in network.trained_outside:
+        print(f"It lacks self.{outside}, which is trained but is no part of the model.", flush=True)
     return str(file)
 
 
@@ -116,10 +123,6 @@ def _sample_batches(trained: Trained, rows: Data) -> Iterator[MicroBatch]:
 
 def _notes(trained: Trained, **more: Any) -> str:
     """What a program needs to prepare the model's inputs and to read its outputs."""
-    record, fitted = trained.record, trained.fitted
-    stored = (
-        {"fields": record.fields, "step": trained.progress.step, "pads": record.inputs.get("pads", {})}
-        if record
-        else {}
-    )
-    return json.dumps({"classes": fitted.classes, "scales": fitted.scales, **stored, **more})
+    names = getattr(trained.trainer, "class_names", None)
+    more |= {"class_names": list(map(str, names))} if isinstance(names, list) else {}
+    return json.dumps({**vars(trained.fitted), "pads": trained.pads, "step": trained.progress.step, **more})

@@ -49,7 +49,9 @@ def find_lr(trainer: Trainer, *, low: float = 1e-6, high: float = 10.0, steps: i
     if not isinstance(trainer, Trainer):
         raise Refused(f"Expected an instance of a Trainer, like MyTrainer(), and got {trainer!r:.80}.")
     growth = (high / low) ** (1 / (steps - 1))
-    checked = Options(**options | {"dir": None, "fork": None, "log_every": "1step", "keep_every": None})
+    checked = Options(**options | {"dir": None, "log_every": "1step", "keep_every": None})
+    if checked.fork:
+        raise Refused("find_lr makes a new run. To start it from a checkpoint's weights, give init_from, not fork.")
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, Launcher(checked) as launcher:
         with suppress(Diverged):
             start(_rising(trainer, low, growth, steps), checked, launcher, None, Folder.at(scratch))

@@ -1,6 +1,6 @@
 """`ls.fit`: from a Trainer and options to a finished run."""
 
-import re
+import copy
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -11,8 +11,9 @@ from typing import Any
 from lockstep.cluster.launcher import Launcher
 from lockstep.datasets.errors import LockstepError, Refused, RunFailed
 from lockstep.datasets.splits import Split, make_readable, serving
-from lockstep.trainers import continuation, directory, provenance
+from lockstep.trainers import codec, continuation, directory, provenance
 from lockstep.trainers.display import Display, format_metrics, format_path, format_time
+from lockstep.trainers.fields import without_credentials
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
 from lockstep.trainers.loop import Rehearsal, Resume, Rollback, Training
@@ -61,8 +62,9 @@ def start(
         finished = begun.run(launcher, lock, signals, rehearsal)
     if not finished:
         if how_to_resume:
-            without_credentials = re.sub(r"(?<=://)[^@]*@", "...@", options.dir or format_path(str(folder)))
-            print(f"To resume, {how_to_resume(without_credentials)}", flush=True)
+            print(
+                f"To resume, {how_to_resume(without_credentials(options.dir or format_path(str(folder))))}", flush=True
+            )
         signals.leave()
     return Run(folder)
 
@@ -156,6 +158,11 @@ class _Start:
         self, launcher: Launcher, splits: Mapping[str, Split], recorder: Recorder, rehearsal: Rehearsal | None
     ) -> str | None:
         skip_to = 0
+        set_by_data = {name: vars(self._trainer)[name] for name in self._record.inputs["attributes"]}
+        # Text is left out, since it may be a path or a secret.
+        attributes = copy.deepcopy(
+            {n: v for n, v in set_by_data.items() if not isinstance(v, str) and codec.small_form(v)}
+        )
 
         def task() -> Training:
             latest = recorder.latest()
@@ -163,7 +170,7 @@ class _Start:
                 latest.standing, latest.read_all(), skip_to=skip_to if latest.step < skip_to else None
             )
             resume, initial = (resume, None) if resume else self._origin.load(self._order, self._total)
-            return Training(self._options, str(self._folder), resume, initial, rehearsal)
+            return Training(self._options, str(self._folder), resume, initial, attributes, rehearsal)
 
         while True:
             ending: str | Rollback | None = launcher.run(

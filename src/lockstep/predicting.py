@@ -42,12 +42,12 @@ def _predict_on(launcher: Launcher, trained: Trained, data: Any, out: Folder, co
         raise Refused("There is no data to predict. Give a data set, a path, or the name of a set in build_data.")
     predictions.check_free(out)
     with launcher.preparing(type(trained.trainer)):
-        [(name, stored)] = trained.build(data).items()
+        [stored], name = trained.build(data).values(), "given"
         inputs = predictions.chosen_columns(stored, [columns] if isinstance(columns, str) else columns)
         split = as_split(
             name, trained.convert(name, stored, unlabelled=True), WINDOW_BYTES * trained.options.worker_range[1]
         )
-    prediction = Prediction(trained.state(), trained.progress)
+    prediction = Prediction(trained.state, trained.progress)
     with closing(predictions.PredictionWriter(out, inputs, stored.classes)) as writer:
 
         def task() -> Prediction:

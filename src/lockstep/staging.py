@@ -57,7 +57,16 @@ class Stages:
         if isinstance(trainer, Trainer) and not trainer.init_from:
             trainer = copy.copy(trainer)
             trainer.init_from = self.checkpoint
-        run = start(trainer, Options(**self._options | options), self._launcher, self.how_to_resume, self._stage(name))
+        try:
+            run = start(
+                trainer, Options(**self._options | options), self._launcher, self.how_to_resume, self._stage(name)
+            )
+        except Refused as refusal:
+            if "\n  init_from: " not in str(refusal):
+                raise
+            raise Refused(
+                f"{refusal}\nIf an earlier stage has moved on, delete or rename this one, to train it anew."
+            ) from None
         self.checkpoint = run.best or run.latest
         return run
 

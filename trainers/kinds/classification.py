@@ -13,8 +13,10 @@ from torch import Tensor
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.kinds.columns import Column
 from lockstep.trainers.kinds.confusion import ConfusionMatrix
-from lockstep.trainers.kinds.supervised import Batch, Supervised
-from lockstep.trainers.kinds.targets import Classes, Objective, Target
+from lockstep.trainers.kinds.inputs import Batch
+from lockstep.trainers.kinds.objectives import Classes, Flags, Objective
+from lockstep.trainers.kinds.supervised import Supervised
+from lockstep.trainers.kinds.targets import Target
 from lockstep.trainers.pools import Collect
 
 _PAIRS = "confusion"
@@ -33,7 +35,7 @@ class Classification(Supervised):
 
     def summarize(self, split: str, results: dict[str, Any]) -> dict[str, Any]:
         summary: dict[str, Any] = {}
-        objectives = self._layout({}).objectives
+        objectives = self._layout.objectives
         for one in objectives:
             prefix = f"{one.column}_" if len(objectives) > 1 else ""
             if prefix + _PAIRS in results:
@@ -46,17 +48,8 @@ class Classification(Supervised):
     def _objective(
         self, column: Column, target: Target, known: Mapping[Column, str], device: torch.device, predicting: bool
     ) -> Objective:
-        own = ["precision", "recall", "f1"] if self.multilabel else ["accuracy", "top5"]
-        given = target.metrics
-        given = [] if given is None else given if isinstance(given, Mapping | list | tuple) else [given]
-        if target.loss is not None:
-            own = [] if self.multilabel else ["accuracy"]
         target = replace(
             target,
-            loss=target.loss or ("binary_cross_entropy" if self.multilabel else "cross_entropy"),
-            metrics={**dict(zip(own, own, strict=True)), **given}
-            if isinstance(given, Mapping)
-            else [*own, *(m for m in given if not isinstance(m, str) or m not in own)],
             class_weights=target.class_weights or self.class_weights,
             label_smoothing=target.label_smoothing or self.label_smoothing,
             threshold=self.threshold if target.threshold == Target.threshold else target.threshold,
@@ -65,21 +58,25 @@ class Classification(Supervised):
             column, target, {column: "int"} | dict(known) if predicting else known, device, predicting
         )
 
+    def _judge(self) -> type[Objective]:
+        return Flags if self.multilabel else Classes
+
     def _measure(self, one: Objective, output: Tensor, batch: Batch, evaluating: bool) -> dict[str, Any]:
         entries = super()._measure(one, output, batch, evaluating)
         if evaluating:
             self._class_names(one, output)
-        if evaluating and isinstance(one, Classes) and output.ndim == 2:
-            y, keep = batch[one.column].reshape(-1).long(), self._keep(one, batch)
-            y = y if keep is None else y.masked_fill(~keep.reshape(-1), -1)
-            entries[_PAIRS] = Collect(torch.stack([y, output.argmax(1)], 1))
+        if evaluating and isinstance(one.judge, Classes) and output.ndim == 2:
+            logits, y, keep = one.judge.aligned(output, batch[one.column], self._keep(one, batch))
+            entries[_PAIRS] = Collect(
+                torch.stack([y if keep is None else y.masked_fill(~keep, -1), logits.argmax(1)], 1)
+            )
         return entries
 
     def _class_names(self, one: Objective, output: Tensor) -> list[Any] | None:
-        classes = output.shape[one.target.class_axis] if output.ndim > 1 else 1
+        classes = output.shape[one.class_axis(output)] if output.ndim > 1 else 1
         if self.class_names is not None and len(self.class_names) != classes:
             raise Refused(f"class_names has {len(self.class_names)} names, and the model gives {classes} classes.")
         return self._names(one)
 
     def _names(self, one: Objective) -> list[Any] | None:
-        return self.class_names or (self._fitted("classes").get(one.column) if isinstance(one, Classes) else None)
+        return self.class_names or (self._fitted("classes").get(one.column) if isinstance(one.judge, Classes) else None)

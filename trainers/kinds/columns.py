@@ -43,11 +43,13 @@ def default_target(known: Mapping[Column, str]) -> Column:
     return found[0]
 
 
-def default_inputs(known: Mapping[Column, str], taken: Sequence[Column]) -> list[Column]:
-    """All the rest of a tuple. Of named columns the only one left, since an id must not become an input."""
+def default_inputs(
+    known: Mapping[Column, str], taken: Sequence[Column], parameters: Sequence[str] = ()
+) -> list[Column]:
+    """All the rest of a tuple. Of named columns the only one left, or those that the model names: an id is no input."""
     rest = [name for name, holds in known.items() if name not in taken and (holds != "other" or isinstance(name, int))]
     rest = [name for name in rest if not str(name).endswith(("_lengths", "_mask")) and name not in ("lengths", "mask")]
-    if not rest or (len(rest) > 1 and isinstance(rest[0], str)):
+    if not rest or (len(rest) > 1 and isinstance(rest[0], str) and not set(rest) <= set(parameters)):
         raise Refused(
             f"Which of the columns {[name for name in known if name not in taken]} does the model take? Name them in "
             "the field inputs: ['a', 'b'] gives it two arguments, and [['a', 'b']] one with both side by side."

@@ -12,14 +12,16 @@ from torch import Tensor
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.kinds import columns
 from lockstep.trainers.kinds.columns import Column
-from lockstep.trainers.kinds.targets import Classes, Flags, Objective, Target, objective
+from lockstep.trainers.kinds.inputs import Batch, Inputs, parameters_of, within
+from lockstep.trainers.kinds.objectives import Classes, Flags, Objective, objective
+from lockstep.trainers.kinds.targets import Target
 from lockstep.trainers.trainer import Trainer
 
-Batch = abc.Mapping[Any, Any]
 
+class Layout(NamedTuple):
+    """What the fields come to for the model and the data at hand."""
 
-class _Layout(NamedTuple):
-    inputs: list[Column | list[Column]]
+    inputs: Inputs
     objectives: list[Objective]
 
 
@@ -28,7 +30,7 @@ class _Seen:
 
     def __init__(self) -> None:
         self.contents: dict[Column, str] = {}
-        self.layout: _Layout | None = None
+        self.layout: Layout | None = None
 
     def state_dict(self) -> dict[Column, str]:
         return self.contents
@@ -53,11 +55,12 @@ class Supervised(Trainer):
 
     def forward(self, model: Any, batch: Any) -> Any:
         """Calls the model, and gives its outputs: a tensor, or a tuple or dict with one for each target."""
-        return model(*self._arguments(model, columns.by_name(batch)))
+        self._begin(model, named := columns.by_name(batch))
+        return self._layout.inputs.call(model, named)
 
     def step(self, model: Any, batch: Any) -> dict[str, Any]:
         named = columns.by_name(batch)
-        objectives = self._layout(named).objectives
+        objectives = self._begin(model, named)
         entries: dict[str, Any] = {"loss": 0}
         for one, output in zip(objectives, self._matched(self.forward(model, batch), objectives), strict=True):
             own = self._measure(one, output, named, not torch.is_grad_enabled())
@@ -72,10 +75,10 @@ class Supervised(Trainer):
 
     def predict_step(self, model: Any, batch: Any) -> dict[str, Any]:
         named = columns.by_name(batch)
-        objectives = self._layout(named, predicting=True).objectives
+        objectives = self._begin(model, named, predicting=True)
         written: dict[str, Any] = {}
         for one, output in zip(objectives, self._matched(self.forward(model, batch), objectives), strict=True):
-            own: dict[str, Any] = one.predict(output)
+            own: dict[str, Any] = one.judge.predict(output)
             if scale := self._fitted("scales").get(one.column):
                 shape = (-1, *[1] * (own["prediction"].ndim - 2))
                 mean, std = (
@@ -83,8 +86,8 @@ class Supervised(Trainer):
                     for key in ("mean", "std")
                 )
                 own["prediction"] = own["prediction"] * std + mean
-            own = self._without_padding(own, named)
-            if isinstance(one, Classes | Flags) and (names := self._class_names(one, output)):
+            own = self._without_padding(one, own, named)
+            if isinstance(one.judge, Classes | Flags) and (names := self._class_names(one, output)):
                 own = {"prediction": own["prediction"], "class": _names_of(own["prediction"], names), **own}
             written |= {(f"{one.column}_{n}" if len(objectives) > 1 else n): v for n, v in own.items()}
         return written
@@ -93,35 +96,42 @@ class Supervised(Trainer):
         if type(self).step is not Supervised.step:
             return None
         named = columns.by_name(batch)
-        return [one.count(named[one.column], self._keep(one, named)) for one in self._layout(named).objectives]
+        return [one.count(named[one.column], self._keep(one, named)) for one in self._layout.objectives]
 
-    def _layout(self, batch: Batch, predicting: bool = False) -> _Layout:
-        seen = self._seen
-        if seen.layout is None:
-            known = seen.contents = seen.contents if predicting and seen.contents else columns.contents(batch)
-            device = next(
-                (values.device for values in batch.values() if isinstance(values, Tensor)), torch.device("cpu")
-            )
-            objectives = [
-                self._objective(column, target, known, device, predicting)
-                for column, target in self._targets(known).items()
-            ]
+    def _unneeded_to_predict(self, names: list[str]) -> list[str]:
+        if any(
+            not getattr(type(self), name).__module__.startswith("lockstep.") for name in ("forward", "predict_step")
+        ):
+            return []
+        given = [self.targets] if isinstance(self.targets, Column) else self.targets or ()
+        listed = self.inputs if isinstance(self.inputs, list) else [self.inputs]
+        inputs = {c for entry in listed for c in (entry if isinstance(entry, list) else [entry])}
+        targets = {str(column).casefold() for column in given or columns.TARGETS if column not in inputs}
+        return [name for name in names if name.casefold() in targets]
+
+    @property
+    def _layout(self) -> Layout:
+        assert self._seen.layout
+        return self._seen.layout
+
+    def _begin(self, model: Any, batch: Batch, predicting: bool = False) -> list[Objective]:
+        if self._seen.layout is None:
+            self._seen.layout = self._lay_out(model, batch, predicting)
+        return self._seen.layout.objectives
+
+    def _lay_out(self, model: Any, batch: Batch, predicting: bool) -> Layout:
+        seen, parameters = self._seen, parameters_of(model)
+        known = seen.contents = seen.contents if predicting and seen.contents else columns.contents(batch)
+        device = next((values.device for values in batch.values() if isinstance(values, Tensor)), torch.device("cpu"))
+        objectives = [
+            self._objective(column, target, known, device, predicting)
+            for column, target in self._targets(known).items()
+        ]
+        entries: Any = [self.inputs] if isinstance(self.inputs, Column) else self.inputs
+        if entries is None and type(self).forward is Supervised.forward:
             taken = [name for one in objectives for name in (one.column, one.target.mask) if name is not None]
-            inputs: Any = [self.inputs] if isinstance(self.inputs, Column) else self.inputs
-            if inputs is None:
-                inputs = (
-                    columns.default_inputs(known, taken)
-                    if type(self).forward.__module__.startswith("lockstep.")
-                    else []
-                )
-            inputs = [
-                [columns.spelled(c, batch, "inputs") for c in i]
-                if isinstance(i, list)
-                else columns.spelled(i, batch, "inputs")
-                for i in inputs
-            ]
-            seen.layout = _Layout(inputs, objectives)
-        return seen.layout
+            entries = columns.default_inputs(known, taken, parameters)
+        return Layout(Inputs(entries or [], parameters, batch), objectives)
 
     def _targets(self, known: abc.Mapping[Column, str]) -> dict[Column, Target]:
         given = columns.default_target(known) if self.targets is None else self.targets
@@ -149,21 +159,11 @@ class Supervised(Trainer):
                 f"The target {column!r} holds no numbers. If it has the names of classes, add .encode({column!r})."
             )
         holds = known.get(column) or ("int" if column in self._fitted("classes") else "float")
-        return objective(column, target, holds, device)
+        return objective(column, target, holds, device, self._judge())
 
-    def _arguments(self, model: Any, batch: Batch) -> list[Any]:
-        dtype = columns.model_dtype(model)
-        arguments = []
-        for entry in self._layout(batch).inputs:
-            if isinstance(entry, list):
-                if texts := [name for name in entry if not isinstance(batch[name], Tensor)]:
-                    raise Refused(
-                        f"The input {texts[0]!r} holds no numbers. Add .encode({texts[0]!r}), or leave it out."
-                    )
-                arguments.append(torch.cat([batch[name].reshape(len(batch[name]), -1).to(dtype) for name in entry], 1))
-            else:
-                arguments.append(columns.as_input(batch[entry], dtype))
-        return arguments
+    def _judge(self) -> type[Objective] | None:
+        """The kind of metrics, if it does not follow from the loss."""
+        return None
 
     def _matched(self, outputs: Any, objectives: list[Objective]) -> list[Tensor]:
         wanted = [one.column for one in objectives]
@@ -185,8 +185,9 @@ class Supervised(Trainer):
         return list(outputs)
 
     def _measure(self, one: Objective, output: Tensor, batch: Batch, evaluating: bool) -> dict[str, Any]:
-        y = batch[one.column if one.column in batch else columns.spelled(one.column, batch, "targets")]
-        return one.measure(output, y, self._keep(one, batch), evaluating)
+        if one.column not in batch:
+            raise Refused(f"One data set has the target {one.column!r}, and another has only {list(batch)}.")
+        return one.measure(output, batch[one.column], self._keep(one, batch), evaluating)
 
     def _keep(self, one: Objective, batch: Batch) -> Tensor | None:
         """Where the target counts."""
@@ -211,11 +212,11 @@ class Supervised(Trainer):
             masks[name] = within(batch[name], batch[one.column])
         return masks
 
-    def _without_padding(self, written: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
+    def _without_padding(self, one: Objective, written: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
         return written
 
     def _class_names(self, one: Objective, output: Tensor) -> list[Any] | None:
-        return self._fitted("classes").get(one.column) if isinstance(one, Classes) else None
+        return self._fitted("classes").get(one.column) if isinstance(one.judge, Classes) else None
 
     def _fitted(self, name: str) -> abc.Mapping[Any, Any]:
         fitted = getattr(self, name, None)  # A subclass may have its own use for the name.
@@ -235,10 +236,6 @@ class Masked(Supervised):
             )
         mask = next(iter(masks), None) if target.mask is None else target.mask
         return super()._objective(column, replace(target, mask=mask), known, device, predicting)
-
-
-def within(lengths: Tensor, padded: Tensor) -> Tensor:
-    return torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
 
 
 def _names_of(predicted: Any, names: list[Any]) -> Any:
