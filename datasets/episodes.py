@@ -1,5 +1,6 @@
 """Few-shot episodes, drawn from a labelled data set."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +32,9 @@ def episodes(split: str, data: Data, task: Task, count: int) -> Data:
     """A data set whose rows are episodes. Those of "train" are drawn afresh each epoch, and the others never change."""
     numbers = Converted(Arrays({INDEX: np.arange(count)}), {}, (data.source.fingerprint(), task))
     numbers.repeatable = data.source.repeatable
-    load = (Item(_Episodes(split, data, task)),)
-    return Data(numbers, skipped=data.skipped, live=Live(load, load))
+    drawn = _Episodes(split, data, task)
+    load = (Item(drawn),)
+    return Data(numbers, skipped=data.skipped, live=Live(load, load, drawn.collate))
 
 
 def first_row(data: Data) -> Any:
@@ -63,28 +65,36 @@ class _Episodes:
             )
         if len(classes) < task.ways:
             raise Refused(f"ways={task.ways} needs as many classes, and the {split!r} data has {len(classes)}.")
-        self._classes = classes
+        self._classes = [rows.tolist() for rows in classes]
 
-    def __getitem__(self, number: int) -> dict[str, torch.Tensor]:
+    def __getitem__(self, number: int) -> dict[str, Any]:
         ways, shots, queries = self._task[:3]
         # In training, NumPy's global generator has been seeded for this episode of this epoch.
         random: Any = np.random if self._split == "train" else random_state(0, "episode", number)
+        chances = iter(random.random_sample(ways * (1 + 2 * (shots + queries))).tolist())
         # A class's label is its place in the draw. Its rows are drawn together, so none is both support and query.
-        drawn = np.stack(
-            [_some(self._classes[c], shots + queries, random) for c in _some(len(self._classes), ways, random)]
-        )
-        # Shuffled, so that a row's place does not give its label away.
-        support, query = random.permutation(ways * shots), random.permutation(ways * queries)
-        inputs = self._inputs(np.concatenate([drawn[:, :shots].ravel()[support], drawn[:, shots:].ravel()[query]]))
-        return {
-            "support": inputs[: len(support)],
-            "support_labels": torch.from_numpy(support // shots),
-            "query": inputs[len(support) :],
-            "query_labels": torch.from_numpy(query // queries),
-        }
+        classes = [self._classes[place] for place in _some(len(self._classes), ways, chances)]
+        drawn = [[rows[place] for place in _some(len(rows), shots + queries, chances)] for rows in classes]
+        episode: dict[str, Any] = {}
+        for part, first, count in (("support", 0, shots), ("query", shots, queries)):
+            # Shuffled, so that a row's place does not give its label away.
+            places = [divmod(place, count) for place in _some(ways * count, ways * count, chances)]
+            rows = [drawn[label][first + place] for label, place in places]
+            episode[part] = self._inputs(rows) if self._functions else rows
+            episode[f"{part}_labels"] = [label for label, _ in places]
+        return episode
 
-    def _inputs(self, rows: np.ndarray) -> torch.Tensor:
-        gathered, column = self._rows.take(rows), self._task.input
+    def collate(self, episodes: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        """Rows that no function changes are gathered only now, all at once."""
+        batch = {}
+        for part in ("support", "query"):
+            own = [episode[part] for episode in episodes]
+            batch[part] = torch.stack(own) if self._functions else self._inputs(own).unflatten(0, (len(own), -1))
+            batch[f"{part}_labels"] = torch.from_numpy(np.array([episode[f"{part}_labels"] for episode in episodes]))
+        return batch
+
+    def _inputs(self, rows: list[Any]) -> torch.Tensor:
+        gathered, column = self._rows.take(np.array(rows).reshape(-1)), self._task.input
         if self._functions or not isinstance(gathered.get(str(column)), torch.Tensor):
             made = map(Chain(self._functions), rows_of(as_block(gathered), copy=False))
             gathered = batches.collate([{str(column): row[column]} for row in made], {})
@@ -93,10 +103,10 @@ class _Episodes:
         return inputs
 
 
-def _some(among: np.ndarray | int, count: int, random: Any) -> np.ndarray:
-    """Different ones, in random order. `choice` would shuffle them all."""
-    size = among if isinstance(among, int) else len(among)
-    places = random.permutation(size)[:count] if size < 2 * count**2 else random.randint(size, size=count)
-    while len(set(places.tolist())) < count:
-        places = random.randint(size, size=count)
-    return np.asarray(places if isinstance(among, int) else among[places])
+def _some(size: int, count: int, chances: Iterator[float]) -> list[int]:
+    """Different numbers below `size`, in random order: the start of a Fisher-Yates shuffle."""
+    moved: dict[int, int] = {}
+    for place in range(count):
+        other = place + int(next(chances) * (size - place))
+        moved[place], moved[other] = moved.get(other, other), moved.get(place, place)
+    return [moved[place] for place in range(count)]

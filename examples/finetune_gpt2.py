@@ -28,7 +28,7 @@ class Finetune(ls.Sequence):
         text = Path(self.text).read_text(encoding="utf-8") if self.text else "\n\n".join(topics.values())
         # A repeated paragraph could land in both parts.
         paragraphs = sorted({" ".join(words) for part in re.split(r"\n\s*\n", text) if len(words := part.split()) > 9})
-        tokenizer = AutoTokenizer.from_pretrained(self.pretrained)
+        tokenizer = self.tokenizer = AutoTokenizer.from_pretrained(self.pretrained)  # An export then has it too.
 
         def tokenize(row):
             tokens = tokenizer.encode(row["text"], add_special_tokens=False, verbose=False)

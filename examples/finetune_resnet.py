@@ -54,7 +54,7 @@ class Finetune(ls.Classification):
         if self.frozen:
             ls.freeze(model.base_model)
         for module in model.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):  # New statistics would undo what the head has learned.
+            if isinstance(module, torch.nn.BatchNorm2d):  # The head has learned on the pretrained statistics.
                 ls.freeze(module)
         return model.to(memory_format=torch.channels_last)
 

@@ -121,3 +121,35 @@ def calls(name="calls"):
     count = Path(name).stat().st_size if Path(name).exists() else 0
     Path(name).unlink(missing_ok=True)
     return count
+
+
+class Counter(ls.Hook):
+    def __init__(self):
+        self.epochs = 0
+
+    def after_epoch(self, now):
+        self.epochs += 1
+        now.log("epochs", self.epochs)
+        now.log("note", ls.Text("an epoch"))
+
+
+class Episodic(ls.FewShot):
+    """Has the arithmetic and the state that format 3 adds."""
+
+    train_for = "3ep"
+    episodes = 20
+    eval_episodes = 6
+    shots = queries = 2
+    average_weights = 0.9
+
+    def build_data(self):
+        return {name: ls.data(rows(60, seed)).select("x", "y") for seed, name in enumerate(["train", "val"])}
+
+    def build_model(self):
+        return torch.nn.Linear(6, 4, bias=False).double()
+
+    def build_schedule(self, optimizer):
+        return ls.schedules.warmup("3step").then(ls.schedules.plateau(0.5, 0, threshold=0.9))
+
+    def build_hooks(self):
+        return [Counter()]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import Drawn, toy, toy_files
+from samples import Drawn, Episodic, toy, toy_files
 from scripts import TESTS, write
-from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, rows, values
+from toys import Everything, Toy, assert_close, assert_same_run, fit_here, here, plain_loop, rows, shown, values
 
 import lockstep as ls
 from lockstep.trainers.continuation import choose_micro_batch
@@ -269,6 +269,18 @@ def test_format_2_opens_and_continues():
     assert (run.latest.step, run.classes, run.data["train"]["window"]) == (7, {"y": [0, 1, 2]}, 24)
     options = {"keep": 1, "log_every": "3step"}
     assert_same_run(fit_here(Drawn(), dir="r", **options), fit_here(Drawn(), **options), 1e-6)
+
+
+def test_format_3_opens_and_continues():
+    """The fixture is `Episodic()` with keep=1 and log_every="3step". It was stopped before the evaluation of step 10,
+    which the next start made, and again after 13 steps."""
+    shutil.copytree(TESTS / "fixtures/format-3", "r")
+    run = ls.Run("r")
+    assert [checkpoint.step for checkpoint in run.checkpoints] == [10, 13]
+    assert here(ls.evaluate, Episodic, run.best) == pytest.approx(run.best.metrics)
+    options = {"keep": 1, "log_every": "3step"}
+    assert_same_run(fit_here(Episodic(), dir="r", **options), fit_here(Episodic(), **options), 1e-6)
+    assert [event.step for event in shown(run, "tensors")["note"]] == [5, 10, 15]
 
 
 def test_a_newer_format_is_refused():

@@ -7,7 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from samples import Drawn, toy, toy_files
-from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, rows, stopping_at, values
+from test_custom_steps import Scored
+from test_few_shot import Prototypes
+from test_ready_made import SMALL, TWO, Kinds, TwoMasked
+from test_schedules import Stuck, scheduled
+from toys import Everything, Toy, assert_close, assert_same_run, fit_here, here, plain_loop, rows, stopping_at, values
 
 import lockstep as ls
 
@@ -133,3 +137,17 @@ def test_every_kind_of_column_reaches_the_card_with_no_wait(seconds, monkeypatch
 def test_more_workers_than_cards_is_refused():
     with pytest.raises(ls.Refused, match=f"this machine has {torch.cuda.device_count()}"):
         ls.fit(Toy(), workers=torch.cuda.device_count() + 1)
+
+
+@pytest.mark.parametrize("kind", ["masked", "classes", "episodes", "scores", "plateau"])
+def test_each_kind_of_trainer_gives_what_it_does_on_a_cpu(kind):
+    trainer = {
+        "masked": TwoMasked(**TWO, micro_batch=4),
+        "classes": Kinds(**SMALL, class_weights=[1, 2, 3], average_weights=0.9),
+        "episodes": Prototypes(),
+        "scores": Scored(),
+        "plateau": scheduled(ls.schedules.plateau(), Stuck)(),
+    }[kind]
+    run = fit_here(trainer, device="cuda")
+    assert_same_run(run, fit_here(trainer), 1e-6)
+    assert here(ls.evaluate, trainer, run.latest, device="cuda") == pytest.approx(run.metrics)

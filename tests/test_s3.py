@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 from samples import flat, image_bytes, lists, save, sound_bytes, tar_bytes, toy, toy_table, trainer_of
-from toys import Everything, Toy, assert_close, assert_same_run, fit_here, plain_loop, rows, stopping_at
+from toys import Everything, Toy, assert_close, assert_same_run, fit_here, here, plain_loop, rows, stopping_at
 
 import lockstep as ls
 from lockstep.datasets import generators
@@ -160,3 +160,20 @@ def test_ray_workers_stream_from_s3(uri, monkeypatch):
     put(uri("data/x.parquet"), Path("x.parquet").read_bytes())
     trainer = toy(lambda: ls.read(uri("data"), window=24), train_for="1ep")
     assert_close(ls.fit(trainer, workers=2, device="cpu").latest.weights(), plain_loop(trainer, 5))
+
+
+def test_a_checkpoint_on_s3_is_forked_evaluated_predicted_and_exported_there(uri, capsys):
+    class Predicting(Toy):
+        def predict_step(self, model, batch):
+            return {"id": batch["id"]}
+
+    run = fit_here(Predicting(train_for="2ep"), dir=uri("run"))
+    assert here(ls.evaluate, Predicting(), run.latest) == run.metrics
+    here(ls.predict, Predicting(), uri("run"), "val", uri("out"))
+    filesystem, path = fs.FileSystem.from_uri(uri("out"))
+    assert pq.read_table(path, filesystem=filesystem)["id"].to_pylist() == list(range(11))
+    ls.export(Predicting(), run.latest, uri("models/m.safetensors"))
+    assert fit_here(Toy(init_from=uri("models/m.safetensors"), lr=0), dir="weights").metrics == run.metrics
+    assert fit_here(Toy(), fork=run.latest, dir="fork").metrics == fit_here(Toy()).metrics
+    written = [Path(name, "run.json").read_text() for name in ("weights", "fork")] + [capsys.readouterr().out]
+    assert "hidden" not in "".join(written) + run.folder.read("result.json").decode()

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from types import GenericAlias
 from typing import Any
 
@@ -62,9 +63,17 @@ class Field:
         return self.check(text)
 
     def _adapter(self) -> TypeAdapter[Any]:
-        # Wrapped, because pydantic refuses a config for a bare dataclass or model.
-        kind: Any = GenericAlias(tuple, self.kind)
-        return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
+        try:
+            return _adapter_of(self.kind, repr(self.kind))  # Unions are equal in any order, and their texts are not.
+        except TypeError:  # It cannot be hashed.
+            return _adapter_of.__wrapped__(self.kind, "")
+
+
+@lru_cache(maxsize=256)
+def _adapter_of(kind: Any, _: str) -> TypeAdapter[Any]:
+    # Wrapped, because pydantic refuses a config for a bare dataclass or model.
+    wrapped: Any = GenericAlias(tuple, kind)
+    return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True))
 
 
 def own_field_names(cls: type) -> list[str]:
@@ -83,6 +92,7 @@ def fields_of(cls: type, base: type) -> dict[str, Field]:
     return {name: Field(name, _kind(owner, name), getattr(cls, name, REQUIRED)) for name, owner in owners.items()}
 
 
+@lru_cache(maxsize=1024)
 def _kind(owner: type, name: str) -> Any:
     """One annotation alone, since those of other attributes may name what only a type checker imports."""
     only = type("Only", (), {"__annotations__": {name: inspect.get_annotations(owner)[name]}})

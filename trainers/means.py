@@ -123,9 +123,10 @@ def share_of_loss(value: Any, rows: int, divisor: float) -> Tensor | None:
     loss = value.total if isinstance(value, Mean) else value
     if not isinstance(loss, Tensor) or not loss.requires_grad:
         return None
-    if loss.ndim or isinstance(value, Mean):
-        return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32)) / divisor
-    return loss if rows == divisor else loss.to(torch.promote_types(loss.dtype, torch.float32)) * (rows / divisor)
+    exact = torch.promote_types(loss.dtype, torch.float32)
+    factor = (1 if loss.ndim or isinstance(value, Mean) else rows) / divisor
+    loss = loss.sum(dtype=exact) if loss.ndim else loss.to(exact)
+    return loss if factor == 1 else loss * factor
 
 
 def refuse_bare_loss(outputs: Mapping[str, Any], padding: str) -> None:
@@ -185,8 +186,15 @@ def as_number(value: Any) -> Number:
         return float(value)
     if value.is_cpu and not value.ndim:
         return value.item()
+    if value.dtype == torch.bool and value.is_cpu:
+        return float(count_true(value))
     total = value.detach().sum(dtype=torch.float64)
     return total.item() if total.is_cpu else total
+
+
+def count_true(flags: Tensor) -> Any:
+    """A number on the CPU, where NumPy counts several times faster, and a tensor on a GPU."""
+    return int(np.count_nonzero(flags.numpy())) if flags.is_cpu else flags.sum()
 
 
 def _pair(value: Any, rows: int, method: str, name: str) -> tuple[Number, Number]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from lockstep.datasets import generators
 from lockstep.datasets.errors import Refused
-from lockstep.trainers import layers, precision
+from lockstep.trainers import gathering, layers, precision
 from lockstep.trainers.attributes import placed_like, stateful
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.buffers import Buffers
@@ -25,7 +25,10 @@ def at_work(trainer: Trainer, progress: Progress, device: torch.device) -> Itera
     """The context in which a Trainer builds and runs its model. The caller's own generators stay as they were."""
     vars(trainer).update(_progress=progress, _sealed=False)
     with generators.borrowed(trainer.seed, device), precision.matmuls(trainer.precision, device):
-        yield
+        try:
+            yield
+        finally:
+            gathering.sharers.set(None)
 
 
 class Network:

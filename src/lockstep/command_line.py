@@ -27,6 +27,8 @@ def main(trainer_class: type[Trainer], /, *, stages: Callable[..., Any] | None =
     with _exiting():
         if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
             raise Refused(f"ls.main takes a Trainer class, like ls.main(MyTrainer), and got {trainer_class!r}.")
+        if stages is not None and not callable(stages):  # A field of that name.
+            defaults, stages = {**defaults, "stages": stages}, None
         _run(trainer_class, defaults, stages, f"python {os.path.basename(sys.argv[0])}")
 
 

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lockstep.datasets.batches import own_padding
-from lockstep.datasets.data import Data
+from lockstep.datasets.data import Data, Sampling
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import Here, MicroBatch, Seat, open_feeds
 from lockstep.datasets.generators import CPU
@@ -113,7 +114,7 @@ def _graph(trained: Trained, network: Network, rows: Data | None, example: Any) 
 def _sample_batches(trained: Trained, rows: Data) -> Iterator[MicroBatch]:
     if len(rows) < 2:
         raise Refused("One row cannot show which axis is the batch's. Give data= with more, or example=.")
-    splits = {"val": as_split("val", rows.first(3 * max(_BATCH_SIZES)))}
+    splits = {"val": as_split("val", replace(rows, sampling=Sampling()).first(3 * max(_BATCH_SIZES)))}
     supply = Here(splits)
     for number, size in enumerate(_BATCH_SIZES):
         feed = open_feeds(splits, supply, Seat(size, 0, 1), trained.trainer.seed, CPU)["val"]

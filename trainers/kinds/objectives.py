@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lockstep.datasets.batches import IGNORED_LABEL
 from lockstep.datasets.errors import Refused, suggest
 from lockstep.trainers.kinds.targets import Target, metrics_by_name, resolved
-from lockstep.trainers.means import Mean
+from lockstep.trainers.means import Mean, count_true
 from lockstep.trainers.pools import Score
 
 
@@ -77,7 +77,7 @@ class Objective:
 
     def count(self, y: Tensor, keep: Tensor | None) -> Any:
         """What the loss is a mean over."""
-        return y.numel() if keep is None else keep.sum() * y.shape[keep.ndim :].numel()
+        return y.numel() if keep is None else count_true(keep) * y.shape[keep.ndim :].numel()
 
     def measure(self, output: Tensor, y: Tensor, keep: Tensor | None, evaluating: bool) -> dict[str, Any]:
         """The "loss" and the metrics."""
@@ -137,25 +137,22 @@ class Objective:
         return None if self._weights is None else self._weights.to(torch.promote_types(output.dtype, torch.float32))
 
 
-_ERRORS = {
-    "mse": lambda error: error.square().sum(),
-    "mae": lambda error: error.abs().sum(),
-    "huber": lambda error: F.huber_loss(error, torch.zeros_like(error), reduction="sum"),
-}
+_ERRORS: dict[str, Any] = {"mse": F.mse_loss, "mae": F.l1_loss, "huber": F.huber_loss}
 
 
 class Numbers(Objective):
-    default_metrics: tuple[str, ...] = ("mae", "mse")
+    default_metrics = ("mae", "mse")
     built_in = tuple(_ERRORS)
 
-    def _total(self, output: Tensor, y: Tensor, keep: Tensor | None) -> Tensor:
-        total: Tensor = _ERRORS[self.target.loss](_zeroed(_exact(output) - y, keep))
-        return total
+    def measure(self, output: Tensor, y: Tensor, keep: Tensor | None, evaluating: bool) -> dict[str, Any]:
+        output, y, keep = self.aligned(_exact(output), y, keep)
+        output, y, count = _zeroed(output, keep), _zeroed(y, keep).to(output.dtype), self.count(y, keep)
+        self._known = {self.target.loss: Mean(_ERRORS[self.target.loss](output, y, reduction="sum"), count)}
+        return {"loss": self._known[self.target.loss], **self._measures(output.detach(), y, keep, evaluating)}
 
     def _built_in(self, metric: str, output: Tensor, y: Tensor, keep: Tensor | None) -> Mean:
-        if metric not in _ERRORS or output.shape != y.shape:
-            raise self._misfit(output, y, f"For {metric} they need the same")
-        return Mean(_ERRORS[metric](_zeroed(_exact(output) - y, keep)), Objective.count(self, y, keep))
+        count = self._known[self.target.loss].count
+        return self._known.get(metric) or Mean(_ERRORS[metric](output, y, reduction="sum"), count)
 
 
 class Flags(Objective):
@@ -182,10 +179,12 @@ class Flags(Objective):
     def _built_in(self, metric: str, output: Tensor, y: Tensor, keep: Tensor | None) -> Mean:
         if self._tally is None:
             threshold = self.target.threshold
-            said, true = _zeroed(output > math.log(threshold / (1 - threshold)), keep), _zeroed(y > 0.5, keep)
-            counts = torch.stack([said & true, said, true]).flatten(1).sum(1)
-            self._tally = counts.tolist() if counts.is_cpu else counts
-        (hits, said, true), count = self._tally, self.count(y, keep)
+            said, true = (
+                _zeroed(output > math.log(threshold / (1 - threshold)), keep),
+                _zeroed(y if y.dtype == torch.bool else y > 0.5, keep),
+            )
+            self._tally = *map(count_true, (said & true, said, true)), self.count(y, keep)
+        hits, said, true, count = self._tally
         if metric == "accuracy":
             return Mean(count - said - true + 2 * hits, count)
         return Mean(2 * hits, said + true) if metric == "f1" else Mean(hits, said if metric == "precision" else true)
@@ -237,10 +236,10 @@ class Classes(Objective):
                 "second of 4 or more). For numbers, set loss='mse'; "
                 "for yes or no, loss='binary_cross_entropy' or multilabel=True",
             )
-        y = y.long() if keep is None else y.long().masked_fill(~_spread(keep, y), self._ignored)
-        y = y.reshape(-1)
+        y = y.long() if keep is None else torch.where(_spread(keep, y), y.long(), self._ignored)
+        logits, y = logits.flatten(0, -2), y.flatten()
         keep = y != self._ignored
-        return logits.reshape(-1, logits.shape[-1]), y, None if keep.is_cpu and keep.all() else keep
+        return logits, y, None if keep.is_cpu and count_true(keep) == len(y) else keep
 
     def _aligned_count(self, y: Tensor, keep: Tensor | None) -> Any:
         return _items(y, keep) if self._weights is None else self.count(y, keep)
@@ -262,7 +261,7 @@ class Classes(Objective):
             right = output.argmax(1) == y
         else:
             right = output.topk(min(5, output.shape[1]), sorted=False).indices == y[:, None]
-        return Mean(_zeroed(right, keep), _items(y, keep))
+        return Mean(right if self._ignored < 0 else _zeroed(right, keep), _items(y, keep))
 
     def _scored(self, metric: Any, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         chances = _exact(output).softmax(1)
@@ -270,10 +269,9 @@ class Classes(Objective):
         return chances[:, 1] if is_binary else chances, y
 
 
-class Custom(Numbers):
+class Custom(Objective):
     """The user's function, of the items that count."""
 
-    default_metrics = ()
     built_in = (*_ERRORS, "accuracy")
 
     def __init__(self, column: str | int, target: Target, device: torch.device, judge: Objective | None) -> None:
@@ -301,7 +299,10 @@ class Custom(Numbers):
 
     def _built_in(self, metric: str, output: Tensor, y: Tensor, keep: Tensor | None) -> Mean:
         if metric != "accuracy":
-            return super()._built_in(metric, output, y, keep)
+            if output.shape != y.shape:
+                raise self._misfit(output, y, f"For {metric} they need the same")
+            total = _ERRORS[metric](_zeroed(_exact(output), keep), _zeroed(y, keep), reduction="sum")
+            return Mean(total, super().count(y, keep))
         axis = self.class_axis(output)
         if output.ndim == 1 or output.shape[axis] < 2 or (y.shape == output.shape and not _are_shares(y, axis, keep)):
             raise self._misfit(
@@ -330,16 +331,16 @@ def _exact(output: Tensor) -> Tensor:
 
 
 def _spread(keep: Tensor, values: Tensor) -> Tensor:
-    return keep.reshape(*keep.shape, *[1] * (values.ndim - keep.ndim))
+    return keep if keep.ndim == values.ndim else keep.reshape(*keep.shape, *[1] * (values.ndim - keep.ndim))
 
 
 def _zeroed(values: Tensor, keep: Tensor | None) -> Tensor:
     """Whatever a masked place holds, even NaN, reaches neither the sum nor the gradient."""
-    return values if keep is None else values.masked_fill(~_spread(keep, values), 0)
+    return values if keep is None else torch.where(_spread(keep, values), values, False)
 
 
 def _items(y: Tensor, keep: Tensor | None) -> Any:
-    return len(y) if keep is None else keep.sum()
+    return len(y) if keep is None else count_true(keep)
 
 
 def _selected(output: Tensor, y: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
