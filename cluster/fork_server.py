@@ -24,7 +24,14 @@ import psutil
 from lockstep.cluster import processes
 
 # Importing these starts no CUDA context and no thread pool that a fork would break.
-_PRELOAD = ("ray.train", "torch", "torch._dynamo", "lockstep.cluster.worker", "lockstep.datasets.formats.parquet")
+_PRELOAD = (
+    "ray.train",
+    "torch",
+    "torch._dynamo",
+    "lockstep.cluster.worker",
+    "lockstep.trainers.loop",
+    "lockstep.datasets.formats.parquet",
+)
 
 
 class Server(NamedTuple):

@@ -22,6 +22,8 @@ from lockstep.datasets.threads import in_threads
 # A gather has a fixed cost, so small batches are gathered many at a time.
 _GATHER_BYTES = 4 << 20
 _GATHER_MICRO_BATCHES = 64
+# From one block that cost is small, and less than that of the fresh pages which malloc takes for a larger gather.
+_CHEAP_GATHER_BYTES = 1 << 20
 
 
 class MicroBatch(NamedTuple):
@@ -127,6 +129,8 @@ class Feed:
             self._padding = batches.own_padding(resident.blocks)
         count = min(_GATHER_MICRO_BATCHES, _GATHER_BYTES // (split.source.row_bytes * seat.micro_batch))
         self._per_gather = self._most_per_task = max(1, count)
+        if device.type == "cpu" and resident and len(resident.blocks) == 1:
+            self._per_gather = max(1, min(count, _CHEAP_GATHER_BYTES // (split.source.row_bytes * seat.micro_batch)))
         self._spreader, self._per_task, self._work_gathers = None, 1, False
         if split.live.functions(split.name) or split.live.collate:
             self._work_gathers = bool(resident) and supply.processes.local  # Forks have the rows already.
