@@ -76,9 +76,13 @@ class Mean(_Addable):
 
     total: Any
     count: Any
+    weight: float = 1.0
+    """Of the total. It is kept apart, since each operation in a graph costs a small model a hundredth of its step."""
 
     def __mul__(self, weight: Any) -> "Mean":
-        return Mean(self.total * weight, self.count)
+        if isinstance(weight, Tensor):
+            return Mean(self.total * weight, self.count, self.weight)
+        return Mean(self.total, self.count, self.weight * weight)
 
     @classmethod
     def of(cls, values: Tensor, mask: Tensor | None = None) -> "Mean":
@@ -115,18 +119,20 @@ def metric_name(key: str) -> str:
 
 
 def term_counts(loss: Terms, rows: int) -> list[Number]:
-    return [_pair(term, rows, "step", "loss")[1] for term in loss.terms]
+    return [as_number(t.count) if isinstance(t, Mean) else _pair(t, rows, "step", "loss")[1] for t in loss.terms]
 
 
-def share_of_loss(value: Any, rows: int, divisor: float) -> Tensor | None:
-    """A micro-batch's total of one term of the loss, over a divisor. None if it is a constant."""
-    loss = value.total if isinstance(value, Mean) else value
-    if not isinstance(loss, Tensor) or not loss.requires_grad:
-        return None
-    exact = torch.promote_types(loss.dtype, torch.float32)
-    factor = (1 if loss.ndim or isinstance(value, Mean) else rows) / divisor
-    loss = loss.sum(dtype=exact) if loss.ndim else loss.to(exact)
-    return loss if factor == 1 else loss * factor
+def share_of_loss(terms: Iterable[Any], divisors: Iterable[float], rows: int) -> Tensor | None:
+    """The sum of a micro-batch's totals of the loss's terms, each over its divisor. None if all are constants."""
+    share = None
+    for term, divisor in zip(terms, divisors, strict=True):
+        loss = term.total if isinstance(term, Mean) else term
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            factor = (term.weight if isinstance(term, Mean) else 1 if loss.ndim else rows) / divisor
+            exact = torch.promote_types(loss.dtype, torch.float32)
+            loss = loss.sum(dtype=exact) if loss.ndim else loss if loss.dtype == exact else loss.to(exact)
+            share = (loss if factor == 1 else loss * factor) if share is None else share.add(loss, alpha=factor)
+    return share
 
 
 def refuse_bare_loss(outputs: Mapping[str, Any], padding: str) -> None:
@@ -199,7 +205,8 @@ def count_true(flags: Tensor) -> Any:
 
 def _pair(value: Any, rows: int, method: str, name: str) -> tuple[Number, Number]:
     if isinstance(value, Mean):
-        return as_number(value.total), as_number(value.count)
+        total = as_number(value.total)
+        return total if value.weight == 1 else total * value.weight, as_number(value.count)
     if isinstance(value, np.ndarray | np.generic):
         value = torch.as_tensor(value)
     if not isinstance(value, Tensor | int | float):

@@ -2,7 +2,8 @@
 
 import math
 from contextlib import nullcontext
-from functools import partial, reduce
+from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -152,17 +153,17 @@ class _Phase:
             self._outputs |= {self.updater.prefix + name: value for name, value in outputs.items()}
         if self._counts is None and not isinstance(loss, Terms):
             total, count = own["loss"]
-            parts = [means.share_of_loss(loss, rows, self._share.batch_rows / self.updater.loss_scale)]
-        elif self._counts is not None and len(self._counts) == len(terms := means.terms_of(loss)):
+            divisors = [self._share.batch_rows / self.updater.loss_scale]
+        elif self._counts is not None and len(self._counts) == len(means.terms_of(loss)):
             total, count = sum(total for name, (total, _) in own.items() if means.metric_name(name) == "loss"), rows
             divisors = [(count or math.inf) / self.updater.loss_scale for count in self._counts]
-            parts = list(map(means.share_of_loss, terms, [rows] * len(terms), divisors))
         else:
             raise Refused(
                 'The "loss" must have the same terms in each micro-batch of a step. Give an empty one a count of 0.'
             )
         self.replicas.count(total, count)
-        return _sum_of([part for part in parts if part is not None], total)
+        share = means.share_of_loss(means.terms_of(loss), divisors, rows)
+        return _constant(total) if share is None else share
 
     def _call(self, micro_batch: MicroBatch) -> Any:
         purpose = " ".join(("train", *self._name))
@@ -179,15 +180,12 @@ class _Phase:
         return means.term_counts(loss, micro_batch.rows) if isinstance(loss, Terms) else []
 
     def _agree_on_counts(self, micro_batches: list[list[Number]]) -> None:
-        own = means.read_back({str(i): (0.0, count) for i, count in enumerate(counts)} for counts in micro_batches)
-        if own:
-            totals = self._sharers.sum_totals(own)
-            self._counts = [totals[str(i)][1] for i in range(len(totals))]
+        if own := means.to_floats([sum(counts) for counts in zip_longest(*micro_batches, fillvalue=0.0)]):
+            totals = self._sharers.sum_totals({str(i): (0.0, count) for i, count in enumerate(own)})
+            self._counts = [count for _, count in totals.values()]
 
 
-def _sum_of(parts: list[Tensor], total: Number) -> Tensor:
-    if parts:
-        return reduce(torch.add, parts)
+def _constant(total: Number) -> Tensor:
     if total != 0 and math.isfinite(total):
         raise Refused(
             'The "loss" has no gradient. Return the tensor that the model\'s output leads to, '
