@@ -244,7 +244,7 @@ def test_changed_training_data_does_not_change_what_a_checkpoint_gives():
     ls.export(Centred(), run.latest, "w.safetensors")
     assert here(ls.evaluate, Centred(train_rows=3), "w.safetensors") == run.metrics
     np.save("mean.npy", np.ones(6))
-    assert here(ls.evaluate, Centred(), run.latest) == run.metrics
+    assert here(ls.evaluate, Centred(), run.latest, val_rows=11) == run.metrics
     os.remove("mean.npy")
     assert here(ls.evaluate, Centred(), run.latest, rows(11, 1)) == run.metrics
 

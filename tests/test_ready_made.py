@@ -374,8 +374,8 @@ class Pooling(nn.Linear):
         return super().forward(x.sum(1) / lengths[:, None]) + speaker
 
 
-def test_a_target_for_the_whole_sequence_is_never_taken_for_frames():
-    class Whole(ls.Sequence):
+def test_a_vector_for_the_whole_sequence_is_never_taken_for_frames():
+    class Whole(ls.Supervised):
         inputs = ["speaker", "x"]  # noqa: RUF012
 
         def build_data(self):
@@ -395,6 +395,8 @@ def test_a_target_for_the_whole_sequence_is_never_taken_for_frames():
     assert run.metrics["loss"] == pytest.approx(run.metrics["expected"])
     here(ls.predict, Whole(), run, "val", "out")
     assert np.shape(pq.read_table("out")["prediction"].to_pylist()) == (60, 6)
+    with pytest.raises(ls.Refused, match=r"use ls\.Supervised"):
+        fit_here(type("Framed", (Whole, ls.Sequence), {})(train_for="1ep", micro_batch=2))
 
 
 def test_lengths_in_a_tuple_reach_the_loss():
@@ -437,3 +439,82 @@ def test_hugging_face_models_get_their_columns_by_name():
 
     with pytest.raises(ls.Refused, match="shifts nothing"):
         fit_here(Copying())
+
+
+def test_a_later_run_keeps_its_own_class_weights():
+    def weighted(*weights):
+        return nn.CrossEntropyLoss(torch.tensor(weights, dtype=torch.float64))
+
+    first = fit_here(Kinds(**SMALL, loss=weighted(1, 1, 1))).latest
+    expected = here(ls.evaluate, Kinds(loss=weighted(1, 1, 1)), first, loss=None, class_weights=[9, 1, 1])
+    still = SMALL | {"lr": 0, "train_for": "3ep", "loss": weighted(9, 1, 1)}
+    assert fit_here(Kinds(**still), fork=first).metrics == fit_here(Kinds(**still, init_from=first)).metrics == expected
+    assert expected["loss"] != first.metrics["loss"]
+
+
+def test_a_micro_batch_of_single_frames_is_still_a_sequence():
+    class Short(ls.Sequence):
+        def build_data(self):
+            data = {"x": [np.ones((1, 2)), np.ones((3, 2))], "y": [np.full(1, np.nan), np.zeros(3)]}
+            return dict.fromkeys(["train", "val"], ls.data(data | {"y_mask": [[False], [True] * 3]}))
+
+        def build_model(self):
+            return nn.Sequential(nn.Linear(2, 1), nn.Flatten(1))
+
+    run = fit_here(Short(micro_batch=1))
+    assert np.isfinite(run.metrics["loss"])
+    here(ls.predict, Short(), run, "val", "out")
+    assert [len(row) for row in pq.read_table("out")["prediction"].to_pylist()] == [1, 3]
+
+
+def fixed(base, data, model):
+    """A Trainer that trains and evaluates on the same rows."""
+    methods = {"build_data": lambda _: {"train": data, "val": data}, "build_model": lambda _: model().double()}
+    return type("Fixed", (base,), methods)
+
+
+def mean_entropy(logits, y):
+    return F.cross_entropy(logits, y)
+
+
+def each_entropy(logits, y):
+    return F.cross_entropy(logits, y, reduction="none")
+
+
+@pytest.mark.parametrize("loss", [mean_entropy, each_entropy])
+def test_a_loss_function_does_not_count_ignored_labels(loss):
+    data = {"x": people(8, 0)["a"], "y": np.array([0, 1, 2, -100, -100, -100, -100, 2])}
+    cls = fixed(ls.Classification, data, lambda: nn.Linear(4, 3))
+    assert_same_run(fit_here(cls(loss=loss, micro_batch=2)), fit_here(cls()), 1e-10)
+
+
+@pytest.mark.parametrize("padding", [{"x_lengths": [2] * 8, "y": [[1, 0, 9]] * 8}, {"y": np.int8([[1, 0, -100]] * 8)}])
+def test_other_signs_of_padding_are_heeded(padding):
+    def losses(data):
+        return fit_here(fixed(ls.Sequence, data, lambda: nn.Linear(2, 1))(loss="binary_cross_entropy")).metrics
+
+    assert losses({"x": np.ones((8, 3, 2)), **padding}) == pytest.approx(
+        losses({"x": np.ones((8, 2, 2)), "y": [[1, 0]] * 8})
+    )
+
+
+def test_new_data_of_another_dtype_is_taken_as_the_training_data_was():
+    data = {"x": np.arange(8.0)[:, None], "y": np.arange(8) > 3}
+    cls = fixed(ls.Supervised, data, lambda: nn.Linear(1, 1))
+    run = fit_here(cls())
+    assert (
+        here(ls.evaluate, cls(), run.latest, {"x": data["x"].astype(int), "y": data["y"].astype(float)}) == run.metrics
+    )
+
+
+def test_weights_of_flags_in_pictures_follow_the_channels():
+    x = torch.randn(4, 3, 3, 3, dtype=torch.float64)
+    run = fit_here(
+        fixed(ls.Classification, {"x": x, "y": x > 0.5}, lambda: nn.PReLU(init=1))(
+            multilabel=True, class_weights=[1, 5, 20], lr=0
+        )
+    )
+    weights = torch.tensor([1, 5, 20.0]).view(3, 1, 1)
+    assert run.metrics["loss"] == pytest.approx(
+        F.binary_cross_entropy_with_logits(x, (x > 0.5).double(), pos_weight=weights).item()
+    )

@@ -84,17 +84,21 @@ class Learner(Network):
     def resume(self, state: dict[str, Any], total_steps: int) -> None:
         """Continue from a checkpoint that was written by a run of `total_steps` steps."""
         resized = total_steps != self.trainer.progress.total_steps
-        for updater, saved in self._load(state):
+        for updater, saved in self._load(state, with_settings=True):
             updater.resume(saved, self.set_step if resized else None)
 
     def fork(self, state: dict[str, Any], step: int) -> None:
         """Start from another run's checkpoint, at `step`."""
-        for updater, saved in self._load(state):
+        for updater, saved in self._load(state, with_settings=False):
             updater.fork(saved, step, self.set_step)
 
     def _start_from(self, initial: Mapping[str, Any]) -> None:
         """A module on the Trainer is loaded too if the checkpoint has one of its name."""
-        saved = {path: state for path, state in initial.get("trainer", {}).items() if path in self.others}
+        saved = {
+            path: state
+            for path, state in initial.get("trainer", {}).items()
+            if path in self.others and not self._is_setting(path)
+        }
         load_weights(
             self.model,
             initial["model"],
@@ -102,7 +106,7 @@ class Learner(Network):
             {f"self.{p}.": (self.others[p], s) for p, s in saved.items()},
         )
 
-    def _load(self, state: dict[str, Any]) -> list[tuple[Updater, dict[str, Any]]]:
+    def _load(self, state: dict[str, Any], with_settings: bool) -> list[tuple[Updater, dict[str, Any]]]:
         saved = state.get("phases") or {None: state["updater"]}
         if list(saved) != (phases := [updater.phase for updater in self.updaters]):
             raise Refused(f"The checkpoint has the optimizers {list(saved)}, and the Trainer builds {phases}.")
@@ -114,7 +118,7 @@ class Learner(Network):
             raise Refused(f"The model no longer fits the checkpoint. Undo that, or use another dir.\n{error}") from None
         if self.average:
             self.average.restore(state)
-        self._load_rest(state)
+        self._load_rest(state, with_settings)
         return list(zip(self.updaters, saved.values(), strict=True))
 
     def _state(self) -> dict[str, Any]:

@@ -247,29 +247,21 @@ class Loop:
         # Where a run goes back to, and from, must not depend on when it happened to save.
         if self._group.rank == 0 and not (self._trainer.rollbacks and self._learner.divergence()):
             self._link.wait_until_saved()
-            every = self._keep_every
-            is_permanent = (
-                bool(every and every.next_after(step - 1, self._order) == step)
-                if step
-                else self._task.options.keep_initial
-            )
-            samples = self._order.samples_after(step)
+            marks: dict[str, Any] = {"is_permanent": self._is_permanent(step), "is_sound": is_sound}
             standing = dataclasses.replace(
-                standing, unlogged=unlogged, samples=samples, is_permanent=is_permanent, is_sound=is_sound
+                standing, unlogged=unlogged, samples=self._order.samples_after(step), **marks
             )
-            self._link.send(
-                Snapshot(
-                    standing,
-                    metrics,
-                    codec.pack(
-                        self._learner.state() | {"hooks": self._hooks.state_dict(), "attributes": self._task.attributes}
-                    ),
-                )
-            )
+            state = self._learner.state() | {"hooks": self._hooks.state_dict(), "attributes": self._task.attributes}
+            self._link.send(Snapshot(standing, metrics, codec.pack(state)))
             if self._hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()
                 self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
         self._save_at = time.perf_counter() + self._save_every.seconds
+
+    def _is_permanent(self, step: int) -> bool:
+        if not step:
+            return self._task.options.keep_initial
+        return self._keep_every is not None and self._keep_every.next_after(step - 1, self._order) == step
 
     def _checkpoint_path(self) -> str:
         return f"{self._task.dir}/{name_at(self._standing.step)}"

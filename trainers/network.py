@@ -15,7 +15,7 @@ from lockstep.trainers.attributes import placed_like, stateful
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.buffers import Buffers
 from lockstep.trainers.group import Group
-from lockstep.trainers.trainer import Progress, Trainer
+from lockstep.trainers.trainer import Progress, Trainer, trainer_fields
 from lockstep.trainers.updater import Updater, build_updaters
 from lockstep.trainers.weights import load_weights
 
@@ -56,7 +56,7 @@ class Network:
             network._build_updaters()
         load_weights(network.model, state["model"], None)
         if "trainer" in state:
-            network._load_rest(state)
+            network._load_rest(state, with_settings=False)
         elif outside := network.trained_outside:
             raise Refused(
                 f"A file of weights has only the model's, and self.{outside[0]} is trained too. Use a checkpoint."
@@ -133,13 +133,26 @@ class Network:
         self.parameters = [*owned, *self._loose]
         self.buffers = Buffers.of(self.modules, self._group)
 
-    def _load_rest(self, state: Mapping[str, Any]) -> None:
-        if self._stateful.keys() != state["trainer"].keys():
+    def _is_setting(self, path: str) -> bool:
+        """Whether it is in a field and learns nothing, like a loss with class weights. Such a one may be changed."""
+        part = self._stateful.get(path)
+        learns = part is not None and (
+            not isinstance(part, nn.Module) or any(p.requires_grad for p in part.parameters())
+        )
+        return path.partition("[")[0] in trainer_fields(type(self.trainer)) and not learns
+
+    def _load_rest(self, state: Mapping[str, Any], with_settings: bool) -> None:
+        here, saved_here = (
+            [p for p in paths if with_settings or not self._is_setting(p)]
+            for paths in (self._stateful, state["trainer"])
+        )
+        if sorted(here) != sorted(saved_here):
             raise Refused(
-                f"The checkpoint holds state for {sorted(state['trainer'])} of the Trainer, which now has "
-                f"{sorted(self._stateful)}. Undo that change, or start a new run with init_from."
+                f"The checkpoint holds state for {sorted(saved_here)} of the Trainer, which now has "
+                f"{sorted(here)}. Undo that change, or start a new run with init_from."
             )
         for parameter, saved in zip(self._loose, state["loose_parameters"], strict=True):
             parameter.detach().copy_(saved)
-        for name, value in self._stateful.items():
+        for name in here:
+            value = self._stateful[name]
             value.load_state_dict(placed_like(state["trainer"][name], value.state_dict(), self._group.device))

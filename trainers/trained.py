@@ -141,7 +141,10 @@ class Trained:
             if is_needed or not self.record or not {*self.record.inputs.get("attributes", [""])} <= saved.keys():
                 raise
             self._built = {}
-        if not self._changed.keys() - trainer_fields(Trainer).keys():  # A field of the user's may mean other data.
+        stored, own = self.record.fields if self.record else {}, self._changed.keys() - trainer_fields(Trainer).keys()
+        if all(
+            recorded(name, self._fields[name]) == stored.get(name) for name in own
+        ):  # A field of the user's may mean other data.
             vars(trainer).update(
                 {n: v for n, v in saved.items() if codec.small_form(v) != codec.small_form(vars(trainer).get(n))}
             )

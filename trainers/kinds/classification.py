@@ -1,6 +1,5 @@
 """The Trainer for classes: one for each row, or any number."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
@@ -34,15 +33,10 @@ class Classification(Supervised):
     threshold: Annotated[float, Limits(gt=0, lt=1), "in multilabel, the probability above which a class is given"] = 0.5
 
     def summarize(self, split: str, results: dict[str, Any]) -> dict[str, Any]:
-        summary: dict[str, Any] = {}
-        objectives = self._layout.objectives
-        for one in objectives:
-            prefix = f"{one.column}_" if len(objectives) > 1 else ""
+        summary = super().summarize(split, results)
+        for prefix, one in self._prefixed().items():
             if prefix + _PAIRS in results:
                 summary[prefix + _PAIRS] = ConfusionMatrix(results[prefix + _PAIRS], self._names(one))
-            for name in (f"{prefix}precision", f"{prefix}recall", f"{prefix}f1"):
-                if isinstance(results.get(name), float) and math.isnan(results[name]):  # No class was given or due.
-                    summary[name] = 0.0
         return summary
 
     def _objective(

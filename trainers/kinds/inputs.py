@@ -19,7 +19,9 @@ Entry = Column | list[Column]
 class Inputs:
     """Entries go by name if the model has a parameter for each, and otherwise by position."""
 
-    def __init__(self, entries: Sequence[Entry], parameters: list[str], batch: Batch) -> None:
+    def __init__(self, entries: Sequence[Entry], parameters: list[str], batch: Batch, floats: set[str]) -> None:
+        """`floats` names the columns that held floats in training, in lower case. A text file may lose that."""
+        self._floats = floats
         self.entries: list[Entry] = [
             [columns.spelled(c, batch, "inputs") for c in entry]
             if isinstance(entry, list)
@@ -37,7 +39,7 @@ class Inputs:
 
     def call(self, model: Any, batch: Batch) -> Any:
         dtype = self._dtype = self._dtype or columns.model_dtype(model)
-        arguments = [_argument(entry, batch, dtype) for entry in self.entries]
+        arguments = [_argument(entry, batch, dtype, self._floats) for entry in self.entries]
         keywords = dict(zip(self._roles, arguments, strict=True)) if self._by_name else {}
         real = self.real(batch) if self._open else None
         if "attention_mask" in self._open and real is not None:
@@ -47,18 +49,15 @@ class Inputs:
             keywords["lengths"] = (timed.new_ones(timed.shape[:2], dtype=torch.bool) if real is None else real).sum(1)
         return model(*() if self._by_name else arguments, **keywords)
 
-    def padded_here(self, batch: Batch) -> Column | None:
-        """The input that Lockstep padded, if there is one."""
-        return next((name for name in self._candidates(batch) if f"{name}_lengths" in batch), None)
-
     def real(self, batch: Batch) -> Tensor | None:
         """The mask of the frames that are not padding, if the batch tells."""
         lengths, mask = (self._roles.get(name, name) for name in ("lengths", "attention_mask"))
         if not isinstance(mask, list) and mask in batch:
             found: Tensor = batch[mask].bool()
             return found
-        if (padded := self.padded_here(batch)) is not None:
-            return within(batch[f"{padded}_lengths"], batch[padded])
+        for name in self._candidates(batch):
+            if f"{name}_lengths" in batch:
+                return within(batch[f"{name}_lengths"], batch[name])
         has_lengths = not isinstance(lengths, list) and lengths in batch
         return within(batch[lengths], batch[self._timed(batch)]) if has_lengths else None
 
@@ -83,9 +82,10 @@ def within(lengths: Tensor, padded: Tensor) -> Tensor:
     return torch.arange(padded.shape[1], device=padded.device) < lengths.reshape(-1, 1)
 
 
-def _argument(entry: Entry, batch: Batch, dtype: torch.dtype) -> Any:
+def _argument(entry: Entry, batch: Batch, dtype: torch.dtype, floats: set[str]) -> Any:
     if not isinstance(entry, list):
-        return columns.as_input(batch[entry], dtype)
+        was_float = isinstance(batch[entry], Tensor) and str(entry).casefold() in floats
+        return batch[entry].to(dtype) if was_float else columns.as_input(batch[entry], dtype)
     if texts := [name for name in entry if not isinstance(batch[name], Tensor)]:
         raise Refused(f"The input {texts[0]!r} holds no numbers. Add .encode({texts[0]!r}), or leave it out.")
     return torch.cat([batch[name].reshape(len(batch[name]), -1).to(dtype) for name in entry], 1)

@@ -169,7 +169,9 @@ class Flags(Objective):
         y = _zeroed(y.to(output.dtype), keep)
         y = y + self.target.label_smoothing * (0.5 - y) if self.target.label_smoothing else y
         is_one = output.ndim == 1 or len(self.target.class_weights or ()) == 1
-        weights = self._weights_for(output, 1 if is_one else output.shape[-1])
+        weights = self._weights_for(output, 1 if is_one else output.shape[self.class_axis(output)])
+        if weights is not None:
+            weights = weights.view(-1, *[1] * (output.ndim - 1 - self.class_axis(output) % output.ndim))
         return _zeroed(F.binary_cross_entropy_with_logits(output, y, pos_weight=weights, reduction="none"), keep).sum()
 
     def _measures(self, output: Tensor, y: Tensor, keep: Tensor | None, evaluating: bool) -> dict[str, Any]:
@@ -212,12 +214,9 @@ class Classes(Objective):
         self._ignored = ignored
 
     def count(self, y: Tensor, keep: Tensor | None) -> Any:
+        y = y.long()
         keep = y != self._ignored if keep is None else _spread(keep, y) & (y != self._ignored)
-        return (
-            keep.sum()
-            if self._weights is None
-            else (self._weights[y.long().clamp(0, len(self._weights) - 1)] * keep).sum()
-        )
+        return keep.sum() if self._weights is None else (self._weights[y.clamp(0, len(self._weights) - 1)] * keep).sum()
 
     def predict(self, output: Tensor) -> dict[str, Tensor]:
         logits = _exact(output).movedim(self.class_axis(output), -1)
@@ -285,7 +284,8 @@ class Custom(Objective):
             target.loss.to(device)
 
     def count(self, y: Tensor, keep: Tensor | None) -> Any:
-        return _items(y, keep)
+        has_labels = keep is None and may_be_ignored(y) and not isinstance(self.judge, Flags)
+        return count_true(y != IGNORED_LABEL) if has_labels else _items(y, keep)
 
     def aligned(self, output: Tensor, y: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         if isinstance(output, Tensor) and ((*y.shape, 1) == output.shape or (*output.shape, 1) == y.shape):
@@ -295,7 +295,14 @@ class Custom(Objective):
         return output, y.to(_exact(output).dtype) if y.is_floating_point() or isinstance(self.judge, Flags) else y, keep
 
     def _total(self, output: Tensor, y: Tensor, keep: Tensor | None) -> Tensor:
-        return _total_of(self.target.loss, output, y, keep)
+        if keep is not None or not may_be_ignored(y):
+            return _total_of(self.target.loss, output, y, keep)
+        # It gets the whole shapes, and passes over -100 as torch's losses do.
+        if not (count := self.count(y, keep)):
+            return output[:0].sum()
+        values = _exact(self.target.loss(output, y))
+        total: Tensor = _zeroed(values, y != IGNORED_LABEL).sum() if values.shape == y.shape else values.mean() * count
+        return total
 
     def _built_in(self, metric: str, output: Tensor, y: Tensor, keep: Tensor | None) -> Mean:
         if metric != "accuracy":
@@ -318,6 +325,11 @@ class Custom(Objective):
                 "logits. Use ls.Classification, which gives it probabilities under any loss."
             )
         return super()._scored(metric, output, y)
+
+
+def may_be_ignored(y: Tensor) -> bool:
+    """Whether its dtype can hold the label -100."""
+    return y.is_signed() and not y.is_floating_point()
 
 
 def _are_shares(y: Tensor, axis: int, keep: Tensor | None) -> bool:

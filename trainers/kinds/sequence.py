@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lockstep.datasets.batches import IGNORED_LABEL
@@ -10,7 +9,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.trainers.kinds import columns
 from lockstep.trainers.kinds.columns import Column
 from lockstep.trainers.kinds.inputs import Batch
-from lockstep.trainers.kinds.objectives import Classes, Objective
+from lockstep.trainers.kinds.objectives import Classes, Objective, may_be_ignored
 from lockstep.trainers.kinds.supervised import Layout, Supervised
 
 
@@ -39,34 +38,30 @@ class Sequence(Supervised):
 
     def _masks(self, one: Objective, batch: Batch) -> dict[Column, Tensor]:
         masks, y, inputs = super()._masks(one, batch), batch[one.column], self._layout.inputs
-        if y.ndim == 1 or y.shape[1] == 1:
-            return masks
         for name in (f"{one.column}_mask", "mask") if one.target.mask is None else ():
-            if name in batch and name != one.column:
+            if name in batch and name != one.column and batch[name].ndim <= y.ndim:
                 masks[name] = batch[name]
-        # Where Lockstep pads, a target for each frame has lengths of its own.
-        if (
-            f"{one.column}_lengths" not in batch
-            and inputs.padded_here(batch) is None
-            and (real := inputs.real(batch)) is not None
-        ):
-            if real.shape != y.shape[:2]:
-                raise Refused(
-                    f"The inputs have {real.shape[1]} frames, and {one.column!r} has {y.shape[1]}. Give it a column "
-                    f"'{one.column}_lengths' or, if it is one target for the whole sequence, use ls.Supervised."
-                )
+        may_be_frames = y.ndim > 1 and f"{one.column}_lengths" not in batch
+        real = inputs.real(batch) if may_be_frames else None
+        if real is not None and real.shape == y.shape[:2]:
             masks["lengths"] = real
-        if y.dtype == torch.int64 and not isinstance(one, Classes):
+        elif real is not None and y.shape[1] > 1:
+            raise Refused(
+                f"The inputs have {real.shape[1]} frames, and {one.column!r} has {y.shape[1]}. Give it a column "
+                f"'{one.column}_lengths' or, if it is one target for the whole sequence, use ls.Supervised."
+            )
+        if may_be_ignored(y) and not isinstance(one, Classes):
             masks[IGNORED_LABEL] = y != IGNORED_LABEL
         return masks
 
     def _without_padding(self, one: Objective, written: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
         inputs, trained = self._layout.inputs, self._seen.contents
-        is_whole = (
-            one.column in trained and f"{one.column}_lengths" not in trained and inputs.padded_here(batch) is not None
-        )
         real = inputs.real(batch)
-        if is_whole or real is None or written["prediction"].shape[:2] != real.shape:
+        if real is None:
+            return written
+        if f"{one.column}_lengths" in trained and written["prediction"].ndim == 1:  # A single frame lost its axis.
+            written = {name: values[:, None] for name, values in written.items()}
+        if written["prediction"].shape[:2] != real.shape:
             return written
         sizes = real.sum(1).tolist()
         return {name: list(values[real].split(sizes)) for name, values in written.items()}

@@ -1,6 +1,7 @@
 """Trainers that fit a model's outputs to columns of the data."""
 
 import inspect
+import math
 from collections import abc
 from dataclasses import replace
 from types import MethodType
@@ -9,11 +10,12 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.datasets.batches import IGNORED_LABEL
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.kinds import columns
 from lockstep.trainers.kinds.columns import Column
 from lockstep.trainers.kinds.inputs import Batch, Inputs, parameters_of, within
-from lockstep.trainers.kinds.objectives import Classes, Flags, Objective, objective
+from lockstep.trainers.kinds.objectives import Classes, Custom, Flags, Objective, may_be_ignored, objective
 from lockstep.trainers.kinds.targets import Target
 from lockstep.trainers.trainer import Trainer
 
@@ -31,12 +33,14 @@ class _Seen:
     def __init__(self) -> None:
         self.contents: dict[Column, str] = {}
         self.layout: Layout | None = None
+        self.is_from_training = False
+        """Of the layout. Otherwise the first evaluation made it, whose columns may have other dtypes."""
 
     def state_dict(self) -> dict[Column, str]:
         return self.contents
 
     def load_state_dict(self, state: dict[Column, str]) -> None:
-        self.contents, self.layout = state, None
+        self.contents, self.layout, self.is_from_training = state, None, False
 
 
 class Supervised(Trainer):
@@ -92,6 +96,16 @@ class Supervised(Trainer):
             written |= {(f"{one.column}_{n}" if len(objectives) > 1 else n): v for n, v in own.items()}
         return written
 
+    def summarize(self, split: str, results: dict[str, Any]) -> dict[str, Any]:
+        """Where no class was given, or none was due, these are 0 and not the mean of nothing."""
+        names = [prefix + name for prefix in self._prefixed() for name in ("precision", "recall", "f1")]
+        return {name: 0.0 for name in names if isinstance(results.get(name), float) and math.isnan(results[name])}
+
+    def _prefixed(self) -> dict[str, Objective]:
+        """By what the names of its metrics begin with."""
+        objectives = self._seen.layout.objectives if self._seen.layout else []
+        return {f"{one.column}_" if len(objectives) > 1 else "": one for one in objectives}
+
     def _count_losses(self, batch: Any) -> list[Any] | None:
         if type(self).step is not Supervised.step:
             return None
@@ -115,13 +129,22 @@ class Supervised(Trainer):
         return self._seen.layout
 
     def _begin(self, model: Any, batch: Batch, predicting: bool = False) -> list[Objective]:
-        if self._seen.layout is None:
-            self._seen.layout = self._lay_out(model, batch, predicting)
-        return self._seen.layout.objectives
+        seen = self._seen
+        if torch.is_grad_enabled() and not seen.is_from_training:
+            seen.contents, seen.layout, seen.is_from_training = {}, None, True
+        seen.layout = seen.layout or self._lay_out(model, batch, predicting)
+        return seen.layout.objectives
 
     def _lay_out(self, model: Any, batch: Batch, predicting: bool) -> Layout:
         seen, parameters = self._seen, parameters_of(model)
-        known = seen.contents = seen.contents if predicting and seen.contents else columns.contents(batch)
+        found = columns.contents(batch)
+        seen.contents = seen.contents or found
+        trained = {str(name).casefold(): holds for name, holds in seen.contents.items()}
+        known = (
+            seen.contents
+            if predicting
+            else {name: trained.get(str(name).casefold(), holds) for name, holds in found.items()}
+        )
         device = next((values.device for values in batch.values() if isinstance(values, Tensor)), torch.device("cpu"))
         objectives = [
             self._objective(column, target, known, device, predicting)
@@ -131,7 +154,8 @@ class Supervised(Trainer):
         if entries is None and type(self).forward is Supervised.forward:
             taken = [name for one in objectives for name in (one.column, one.target.mask) if name is not None]
             entries = columns.default_inputs(known, taken, parameters)
-        return Layout(Inputs(entries or [], parameters, batch), objectives)
+        floats = {str(name).casefold() for name, holds in known.items() if holds == "float"}
+        return Layout(Inputs(entries or [], parameters, batch, floats), objectives)
 
     def _targets(self, known: abc.Mapping[Column, str]) -> dict[Column, Target]:
         given = columns.default_target(known) if self.targets is None else self.targets
@@ -210,6 +234,9 @@ class Supervised(Trainer):
         )
         if (name := f"{one.column}_lengths") in batch:
             masks[name] = within(batch[name], batch[one.column])
+        # A function that has no mask keeps its shapes, and cross-entropy sees to -100 itself.
+        if may_be_ignored(y := batch[one.column]) and (isinstance(one, Flags) or (masks and isinstance(one, Custom))):
+            masks[IGNORED_LABEL] = y != IGNORED_LABEL
         return masks
 
     def _without_padding(self, one: Objective, written: dict[str, Tensor], batch: Batch) -> dict[str, Any]:
