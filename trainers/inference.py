@@ -21,6 +21,7 @@ from lockstep.datasets.tables import plain_array
 from lockstep.trainers.evaluator import Evaluator
 from lockstep.trainers.events import Predicted
 from lockstep.trainers.network import Network
+from lockstep.trainers.pools import joined
 from lockstep.trainers.tasks import Rank
 from lockstep.trainers.trainer import Progress
 
@@ -88,7 +89,7 @@ def _next_part(
         rows += micro_batch.rows
         if size > PART_BYTES or rows >= PART_ROWS:
             break
-    return (first, pa.table({name: _joined(name, parts) for name, parts in columns.items()})) if columns else None
+    return (first, pa.table({name: _column(name, parts) for name, parts in columns.items()})) if columns else None
 
 
 def _checked(outputs: Any, rows: int) -> dict[str, Any]:
@@ -120,12 +121,8 @@ def _bytes(values: Any) -> int:
     return 8 + (len(values) if isinstance(values, str | bytes) else getattr(values, "nbytes", 0))
 
 
-def _joined(name: str, parts: list[Any]) -> pa.Array:
+def _column(name: str, parts: list[Any]) -> pa.Array:
     try:
-        if all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-            return plain_array(torch.cat(parts))
-        if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-            return plain_array(np.concatenate(parts))
-        return plain_array([row for part in parts for row in part])
+        return plain_array(joined(parts))
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise Refused(f"The column {name!r} from predict_step cannot be stored in Parquet: {error}") from None

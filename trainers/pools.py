@@ -60,7 +60,7 @@ class Pool:
         by_name: dict[str, list[Any]] = {}
         for name, values in (entry for own, _ in self._parts for entry in own):  # Ranks have consecutive rows.
             by_name.setdefault(name, []).append(values)
-        return {name: _joined(parts) for name, parts in by_name.items()}
+        return {name: joined(parts) for name, parts in by_name.items()}
 
     def scores(self) -> dict[str, Any]:
         scores = {}
@@ -97,10 +97,12 @@ def _kept(values: Any, name: str) -> Any:
     return copied(to_device(list(values), CPU))
 
 
-def _joined(parts: list[Any]) -> Any:
+def joined(parts: list[Any]) -> Any:
     """One tensor or array if the rows have one shape, and otherwise a list."""
     first = parts[0]
-    if not isinstance(first, list) and all(type(p) is type(first) and p.shape[1:] == first.shape[1:] for p in parts):
+    if isinstance(first, Tensor | np.ndarray) and all(
+        type(p) is type(first) and p.shape[1:] == first.shape[1:] for p in parts
+    ):
         return torch.cat(parts) if isinstance(first, Tensor) else np.concatenate(parts)
     return [row for part in parts for row in part]
 

@@ -33,7 +33,7 @@ class WeightsFile:
         self.checksum = zlib.crc32(self._data)
         self.notes: dict[str, Any] = {}
         """Of a file that Lockstep exported."""
-        if NOTES in file.parent.entries() and file.name == codec.MODEL:
+        if file.name == codec.MODEL and NOTES in file.parent.entries():
             self.notes = json.loads(file.parent.read(NOTES))
         elif file.name.lower().endswith(".safetensors"):
             with suppress(ValueError, KeyError, TypeError):
