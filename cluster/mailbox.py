@@ -14,6 +14,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._letters: list[Any] = []
         self._orders: list[Any] = []
+        self._dropped = self._begun_at = 0
         self._new_letter = asyncio.Event()
         self._new_order = asyncio.Condition()
 
@@ -29,13 +30,16 @@ class Mailbox:
 
     async def order(self, order: Any) -> None:
         async with self._new_order:
+            if isinstance(order, Begin):  # Every worker has read as far as the one before, which holds on to its job.
+                del self._orders[: self._begun_at - self._dropped]
+                self._dropped, self._begun_at = self._begun_at, self._begun_at + len(self._orders)
             self._orders.append(order)
             self._new_order.notify_all()
 
     async def orders_after(self, count: int) -> list[Any]:
         async with self._new_order:
-            await self._new_order.wait_for(lambda: len(self._orders) > count)
-            return self._orders[count:]
+            await self._new_order.wait_for(lambda: self._dropped + len(self._orders) > count)
+            return self._orders[count - self._dropped :]
 
 
 # Orders.
@@ -56,6 +60,11 @@ class Saved:
     """What this rank sent is written."""
 
     rank: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    trials: list[int]
 
 
 STOP, ROLL_CALL, QUIT = "stop", "roll call", "quit"

@@ -40,15 +40,17 @@ class _Piece(NamedTuple):
     local: bool
 
 
-def store(splits: Mapping[str, Split], stop_requested: Callable[[], bool]) -> Stored | None:
-    """On the driver: read all that stays in memory, unless a stop is requested meanwhile."""
+def store(
+    splits: Mapping[str, Split], stop_requested: Callable[[], bool], known: Mapping[str, list[ray.ObjectRef]] = {}
+) -> Stored | None:
+    """On the driver: read all that stays in memory and is not `known`, unless a stop is requested meanwhile."""
     node = ray.get_runtime_context().get_node_id()
     sources = {name: ray.put(split.source) for name, split in splits.items() if not split.source.in_memory}
-    held = {name: split.source for name, split in splits.items() if not split.is_streamed}
+    held = {name: split.source for name, split in splits.items() if not split.is_streamed and name not in known}
     pieces = [p for name, s in held.items() if name in sources for p in _pieces(s, sources[name], range(s.rows), 0)]
     # One execution for all the sets, since starting one costs more than reading a small set.
     read = _read(pieces, node, _cpus())
-    blocks: dict[str, list[ray.ObjectRef]] = {}
+    blocks: dict[str, list[ray.ObjectRef]] = dict(known)
     for name, source in held.items():
         blocks[name] = list(map(ray.put, scanning.read_whole(source))) if source.in_memory else []
         missing = 0 if source.in_memory else source.rows
@@ -60,7 +62,7 @@ def store(splits: Mapping[str, Split], stop_requested: Callable[[], bool]) -> St
             missing -= rows
     for _ in read:  # Lets the execution end.
         pass
-    return Stored(blocks, {name: ref for name, ref in sources.items() if name not in held}, node)
+    return Stored(blocks, {name: ref for name, ref in sources.items() if name not in blocks}, node)
 
 
 class OnWorker(Supply):

@@ -11,7 +11,7 @@ from lockstep.cluster.placement import Placement, place
 from lockstep.cluster.session import Log
 from lockstep.cluster.shipping import Shipped
 from lockstep.cluster.worker import Job
-from lockstep.cluster.workers import Workers, WorkersLost
+from lockstep.cluster.workers import NoRoom, Workers, WorkersLost
 from lockstep.datasets.errors import RunFailed
 from lockstep.datasets.splits import Split, pipeline_of, without_rows
 from lockstep.trainers.durations import Duration
@@ -28,14 +28,25 @@ class Supervisor:
         self._options, self._threads, self._log = options, threads, log
         self._workers: Workers | None = None
 
-    def run(self, trainer: Trainer, splits: Mapping[str, Split], task: Callable[[], Task], writer: Writer) -> Any:
-        """`task` is called for each try. None means that a stop was requested."""
+    def warm_up(self, placement: Placement) -> None:
+        """Begin to start workers for which there is room."""
+        self._workers = Workers(placement, False, self._log)
+
+    def run(
+        self,
+        trainer: Trainer,
+        splits: Mapping[str, Split],
+        task: Callable[[], Task],
+        writer: Writer,
+        data: reader.Stored | None = None,
+    ) -> Any:
+        """`task` is called for each try. `data` is read unless given. None means that a stop was requested."""
         shipped = Shipped.of((trainer, {name: without_rows(split) for name, split in splits.items()}), type(trainer))
         options, pipeline = self._options, pipeline_of(splits)
         leave_cpus = bool(pipeline and pipeline.is_ray)
         if self._workers and leave_cpus and not self._workers.leave_cpus:
             self.close()
-        data, failures = None, 0
+        failures = 0
         while True:
             try:
                 if not self._workers:
@@ -82,7 +93,7 @@ class Supervisor:
                 return Placement(room, wanted.gpus)
             busy = f"other jobs leave room for {room} of {wanted}"
             if waited > max(Duration.parse(options.hang_after).seconds, 2):
-                raise RunFailed(f"After {waited:.0f} s, {busy}. End those jobs, lower workers, or raise hang_after.")
+                raise NoRoom(f"After {waited:.0f} s, {busy}. End those jobs, lower workers, or raise hang_after.")
             if waited > 2 and not told:
                 told = True
                 writer.display.say(f"Waiting for the cluster: {busy}.")

@@ -1,7 +1,6 @@
 """What runs on each Ray Train worker: joins the process group, and runs one job after another."""
 
 import gc
-import io
 import logging
 import os
 import queue
@@ -9,7 +8,6 @@ import socket
 import sys
 import threading
 import traceback
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +24,8 @@ from lockstep.cluster.crews import Actors
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.shipping import Shipped
 from lockstep.trainers import tracebacks
-from lockstep.trainers.events import Logged, Predicted, Snapshot
+from lockstep.trainers.display import printing_to
+from lockstep.trainers.events import Logged, Predicted, Snapshot, Turn
 from lockstep.trainers.group import NEVER, Group
 from lockstep.trainers.tasks import Rank, Task
 
@@ -55,7 +54,7 @@ def serve(mailbox: Any) -> None:
 
     while begin := link.begin.get():
         try:
-            with redirect_stdout(_Lines(link)), redirect_stderr(_Lines(link)), ray_internals.lean_data():
+            with printing_to(lambda line: link.send(mail.Printed(rank, line))), ray_internals.lean_data():
                 logging.getLogger("ray.data").setLevel(logging.ERROR)
                 job: Job = ray.get(begin.job)
                 if link.group:
@@ -88,6 +87,7 @@ class WorkerLink:
         self._stop = False
         self._saved = threading.Event()
         self._saved.set()
+        self._answers: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
         for work in (self._post, self._listen):
             threading.Thread(target=self._or_exit, args=(work,), daemon=True).start()
 
@@ -96,7 +96,7 @@ class WorkerLink:
             self._saved.clear()
         self._outbox.put(event)
         # Each call to Ray takes CPU time from training, so these wait for company.
-        if not isinstance(event, Logged | mail.Printed):
+        if not isinstance(event, Logged | Turn | mail.Printed):
             self._urgent.set()
 
     def wait_until_saved(self) -> None:
@@ -104,6 +104,9 @@ class WorkerLink:
 
     def stop_requested(self) -> bool:
         return self._stop
+
+    def answer(self) -> list[int]:
+        return self._answers.get()
 
     def _post(self) -> None:
         while True:
@@ -122,6 +125,8 @@ class WorkerLink:
                 elif isinstance(order, mail.Saved):
                     if order.rank == self.rank:
                         self._saved.set()
+                elif isinstance(order, mail.Answer):
+                    self._answers.put(order.trials)
                 elif order == mail.ROLL_CALL:
                     self.send(self._present())
                 elif order == mail.QUIT:
@@ -143,23 +148,6 @@ class WorkerLink:
         except Exception:
             traceback.print_exc(file=sys.__stderr__)
             os._exit(1)
-
-
-class _Lines(io.TextIOBase):
-    """Passes on what user code prints."""
-
-    def __init__(self, link: WorkerLink) -> None:
-        self._link = link
-        self._rest = ""
-
-    def fileno(self) -> int:
-        return 2  # What is written past Python goes to Ray's log of this worker.
-
-    def write(self, text: str) -> int:
-        *lines, self._rest = (self._rest + text).split("\n")
-        for line in lines:
-            self._link.send(mail.Printed(self._link.rank, line))
-        return len(text)
 
 
 def _wrap(letter: Any) -> Any:

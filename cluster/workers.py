@@ -21,7 +21,7 @@ from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
 from lockstep.datasets.errors import LockstepError, RunFailed
 from lockstep.datasets.pipeline import Pipeline
-from lockstep.trainers.events import Predicted, Snapshot
+from lockstep.trainers.events import Asked, Predicted, Snapshot
 from lockstep.trainers.tracebacks import WorkerTraceback
 from lockstep.trainers.writer import Writer
 
@@ -30,6 +30,10 @@ _LEAST_SECONDS_TO_START = 120.0
 
 class WorkersLost(RunFailed):
     """A worker died or hung. Unlike an error in user code, this is worth another try."""
+
+
+class NoRoom(RunFailed):
+    """The cluster has no place for the workers."""
 
 
 class Workers:
@@ -79,6 +83,8 @@ class Workers:
                     watch.moved(time.monotonic())
                     if isinstance(letter, Snapshot | Predicted):
                         writer.when_saved(partial(self._confirm_saved, letter.rank))
+                    elif isinstance(letter, Asked):
+                        self._order(mail.Answer(writer.answer()))
             writer.check()
             if writer.stop_requested() and not stop_sent:
                 stop_sent = True
@@ -118,7 +124,7 @@ class Workers:
             if writer.stop_requested():
                 return False
             if time.monotonic() > deadline:
-                raise RunFailed(f"Only {len(self._hellos)} of {self.placement} started within {limit:.0f} s.")
+                raise NoRoom(f"Only {len(self._hellos)} of {self.placement} started within {limit:.0f} s.")
             self._hellos |= {hello.rank: hello for hello in self._letters()}
         return True
 

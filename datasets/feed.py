@@ -63,8 +63,13 @@ class Supply(Protocol):
 class Here(Supply):
     """The `Supply` of a run in the caller's process."""
 
-    def __init__(self, splits: Mapping[str, Split], device: torch.device | None = None) -> None:
-        self.resident = {name: scanning.read_whole(s.source) for name, s in splits.items() if not s.is_streamed}
+    def __init__(
+        self, splits: Mapping[str, Split], device: torch.device | None = None, known: Mapping[str, Any] = {}
+    ) -> None:
+        """`known` has the blocks of data sets that were read before."""
+        self.resident = {
+            name: known.get(name) or scanning.read_whole(s.source) for name, s in splits.items() if not s.is_streamed
+        }
         self.processes = Forks(device)
 
     def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:

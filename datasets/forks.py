@@ -36,21 +36,23 @@ class Forks:
     seconds_to_start = 0.03
     local = True
 
-    def __init__(self, beside: torch.device | None = None) -> None:
-        """`beside` is the device that trains meanwhile."""
+    def __init__(self, beside: torch.device | None = None, most: int | None = None) -> None:
+        """`beside` is the device that trains meanwhile. Without `most`, there is one for each core."""
+        self._size = min(most or cores(), _MOST_FORKS)
         # Training on the CPU uses every core, and its threads wait for each other when one is interrupted.
         self.least_share = 0.5 if beside and beside.type == "cpu" else 0.1
         self._pin = bool(beside and beside.type == "cuda")
 
     def start(self, function: Callable[[Any], Any]) -> "_Crew | None":
         # Elsewhere than on Linux, system libraries do not survive a fork.
-        if sys.platform != "linux" or cores() == 1 or multiprocessing.current_process().daemon:
+        if sys.platform != "linux" or self._size == 1 or multiprocessing.current_process().daemon:
             return None
-        return _Crew(function, min(cores(), _MOST_FORKS), self._pin)
+        return _Crew(function, self._size, self._pin)
 
 
-def fork(work: Callable[[], None]) -> BaseProcess:
-    """A child that ends with this process, and leaves signals to it."""
+def fork(work: Callable[[], None], daemon: bool = True) -> BaseProcess:
+    """A child that ends with this process, and leaves signals to it. Unless it is a `daemon`, it may have children
+    of its own, and must be killed before this process exits."""
 
     def run() -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -60,7 +62,7 @@ def fork(work: Callable[[], None]) -> BaseProcess:
         threading.Thread(target=_end_with_parent, daemon=True).start()
         work()
 
-    process = multiprocessing.get_context("fork").Process(target=run, daemon=True)
+    process = multiprocessing.get_context("fork").Process(target=run, daemon=daemon)
     # At exit, multiprocessing would send the SIGTERM that the child ignores, and then wait for it.
     process.terminate = process.kill  # type: ignore[method-assign]
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -68,10 +70,14 @@ def fork(work: Callable[[], None]) -> BaseProcess:
     return process
 
 
-def died(process: BaseProcess) -> RunFailed:
+def how_it_ended(process: BaseProcess) -> str:
     process.join()
     code = process.exitcode or 0
-    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+
+
+def died(process: BaseProcess) -> RunFailed:
+    how = how_it_ended(process)
     return RunFailed(f"A process that prepared data {how}. It may have run out of memory, or your function crashed.")
 
 

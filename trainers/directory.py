@@ -9,22 +9,22 @@ from lockstep.trainers import lock, record
 from lockstep.trainers.storage import PARTIAL, Folder, writing
 
 # What a start that was killed in its first instant, an evaluation, a file manager or a fresh volume leaves in a folder.
-_HARMLESS = {lock.NAME, f".{record.NAME}{PARTIAL}", ".DS_Store", "lost+found", "result.json"}
+_HARMLESS = {lock.NAME, ".DS_Store", "lost+found", "result.json"}
 
 
-def claim(location: str | Folder | None, trainer_name: str) -> Folder:
-    """The given folder if it is a run or empty; with none given, a new one under runs/."""
+def claim(location: str | Folder | None, name: str, kind: str = "run") -> Folder:
+    """The given folder if it is empty or of this kind, "run" or "sweep"; with none given, a new one under runs/."""
     if location is None:
-        return new_folder(trainer_name)
+        return new_folder(name)
     folder = location if isinstance(location, Folder) else Folder.at(location)
     with writing(str(folder)):
         if folder.is_file:
-            raise Refused(f"{folder} is a file, not a run. Choose another dir.")
-        names = sorted(folder.entries().keys() - _HARMLESS)
-    if record.NAME in names:
+            raise Refused(f"{folder} is a file, not a {kind}. Choose another dir.")
+        names = sorted(folder.entries().keys() - _HARMLESS - {f".{kind}.json{PARTIAL}"})
+    if kind == "run" and record.NAME in names:
         record.Record.read(folder)
-    elif names:
-        raise Refused(f"{folder} is not a run, and is not empty (it holds {names[0]!r}). Choose another dir.")
+    elif names and f"{kind}.json" not in names:
+        raise Refused(f"{folder} is not a {kind}, and is not empty (it holds {names[0]!r}). Choose another dir.")
     return folder
 
 

@@ -1,10 +1,12 @@
 """What a person sees: a line for each evaluation, and on a terminal one live line below them."""
 
+import io
 import math
 import os
 import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
 from rich.console import Console
 from rich.live import Live
@@ -26,8 +28,7 @@ class Display:
         self._recent: deque[Advanced] = deque(maxlen=120)
         self._printed_at = -math.inf
         self._live: Live | None = None
-        console = Console()
-        self._console = console if sys.stdout.isatty() and console.is_interactive and not console.is_jupyter else None
+        self._console = None if quiet else terminal()
 
     def say(self, line: str) -> None:
         """Print a line as it is, never as markup."""
@@ -96,6 +97,33 @@ class Display:
             f"{format_time((self._total - last.step) * seconds / (last.step - first.step))} left",
         ]
         return "  ".join(parts + [f"{last.skipped} skipped"] * bool(last.skipped))
+
+
+def terminal() -> Console | None:
+    """The console, if lines on it can be redrawn."""
+    console = Console()
+    return console if sys.stdout.isatty() and console.is_interactive and not console.is_jupyter else None
+
+
+@contextmanager
+def printing_to(say: Callable[[str], None]) -> Iterator[None]:
+    """Pass on each line that user code prints."""
+    with redirect_stdout(_Lines(say)), redirect_stderr(_Lines(say)):
+        yield
+
+
+class _Lines(io.TextIOBase):
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self._rest = say, ""
+
+    def fileno(self) -> int:
+        return 2  # What is written past Python goes where the process's errors do.
+
+    def write(self, text: str) -> int:
+        *lines, self._rest = (self._rest + text).split("\n")
+        for line in lines:
+            self._say(line)
+        return len(text)
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:

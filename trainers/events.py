@@ -5,7 +5,7 @@ outlives its run cannot write into the next.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -76,7 +76,30 @@ class Predicted:
     table: pa.Table
 
 
-Event = Started | Advanced | Logged | Shown | Snapshot | Predicted
+@dataclass(frozen=True)
+class Turn:
+    """In a sweep, the events that follow are this trial's."""
+
+    trial: int
+
+
+@dataclass(frozen=True)
+class Asked:
+    """These trials wait to hear which of them go on."""
+
+    trials: list[int]
+    seconds: float
+    """What it took to set them up, and so how long a wait is cheaper than a pause."""
+
+
+@dataclass(frozen=True)
+class Left:
+    """The trial whose turn it is has taken its last step on this worker."""
+
+    result: Any
+
+
+Event = Started | Advanced | Logged | Shown | Snapshot | Predicted | Turn | Asked | Left
 
 
 class Link(Protocol):
@@ -90,3 +113,6 @@ class Link(Protocol):
 
     def stop_requested(self) -> bool:
         """Cheap enough to ask at every step."""
+
+    def answer(self) -> list[int]:
+        """Wait for the answer to `Asked`. Every rank gets it."""

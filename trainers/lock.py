@@ -19,8 +19,9 @@ _LEASE_SECONDS = 15.0
 class Lock:
     """On a disk, the kernel's lock on a file. In an object store, a lease that its holder keeps renewing."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, contested: bool = True) -> None:
+        """It is not `contested` if the caller holds a lock that any rival would need too, as a sweep does."""
+        self._folder, self._contested = folder, contested
         self._holder = uuid.uuid4().hex
 
     def hold(self) -> AbstractContextManager[None]:
@@ -68,7 +69,8 @@ class Lock:
             if self._read_lease() != seen:
                 raise self._in_use()
         self._write_lease()
-        time.sleep(_RENEW_SECONDS / 2)  # Of two starts at the same moment, the later write wins.
+        if self._contested:
+            time.sleep(_RENEW_SECONDS / 2)  # Of two starts at the same moment, the later write wins.
         if self._read_lease()[0] != self._holder:
             raise self._in_use()
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ from lockstep.trainers.ranking import Metrics, Monitor
 from lockstep.trainers.replicas import Wishes
 from lockstep.trainers.reporter import Reporter
 from lockstep.trainers.standing import Standing
-from lockstep.trainers.stepper import Stepper
+from lockstep.trainers.stepper import Outcome, Stepper
 from lockstep.trainers.tasks import Rank
 from lockstep.trainers.trainer import Progress, plan
 
@@ -71,15 +71,16 @@ class Training:
     """What `build_data` set, for checkpoints to hold."""
     rehearsal: Rehearsal | None = None
 
-    def run(self, rank: Rank) -> str | Rollback | None:
-        """Train to the end, and say what ended it. None means that a stop was requested."""
+    def run(self, rank: Rank, goes_on: Callable[[], bool] = lambda: True) -> str | Rollback | None:
+        """Train to the end, and say what ended it. None means that a stop was requested, or that `goes_on`, which
+        is asked at the start and after each evaluation, said no."""
         order, total = plan(rank.trainer, rank.splits["train"])
         with rank.working(Progress(0, total, order)) as feeds, torch.enable_grad():
-            return Loop(self, rank, feeds).run()
+            return Loop(self, rank, feeds).run(goes_on)
 
 
 class Loop:
-    """One rank's part in a run."""
+    """One rank's part in a run. `run` takes its steps; a pack of trials calls the other methods in the same way."""
 
     def __init__(self, task: Training, rank: Rank, feeds: Mapping[str, Feed]) -> None:
         trainer, group, options = rank.trainer, rank.group, task.options
@@ -96,108 +97,126 @@ class Loop:
         monitor = trainer.monitor and Monitor.parse(trainer.monitor)
         self._monitor = monitor if monitor and monitor.split in feeds else None
 
-        self._learner = Learner(trainer, group, task.initial)
-        if not self._monitor and any(updater.pacer.needs_monitor for updater in self._learner.updaters):
+        self.learner = Learner(trainer, group, task.initial)
+        if not self._monitor and any(updater.pacer.needs_monitor for updater in self.learner.updaters):
             raise Refused("A plateau schedule follows the value of monitor. Set monitor, and give its evaluation set.")
-        self._hooks = Hooks(self._learner, group, task.dir)
-        self._standing = (
+        self._hooks = Hooks(self.learner, group, task.dir)
+        self.standing = (
             self._restore(task.resume) if task.resume else Standing(self._total, owes_evaluation=self._first_eval == 0)
         )
-        self._stepper = Stepper(self._learner, group)
         evaluated = {name: feed for name, feed in feeds.items() if name != "train"}
-        self._evaluator = Evaluator(self._learner, evaluated, group, rank.link.stop_requested)
-        self._reporter = Reporter(self._learner, self._standing, self._hooks, group, rank.link)
+        self._evaluator = Evaluator(self.learner, evaluated, group, rank.link.stop_requested)
+        self._reporter = Reporter(self.learner, self.standing, self._hooks, group, rank.link)
+        self.watches_steps = self._hooks.watch("after_step")
+        self.stopped = False
         trainer._sealed = True
 
-    def run(self) -> str | Rollback | None:
-        standing, resume = self._standing, self._task.resume
+    def run(self, goes_on: Callable[[], bool]) -> str | Rollback | None:
+        standing, stepper = self.standing, Stepper(self.learner, self._group)
+        try:
+            self.begin()
+            evaluated = True
+            with closing(self._feed.steps(self._order, standing.step, self._end)) as shares:
+                while self.has_steps and (not evaluated or goes_on()):
+                    before = time.perf_counter()
+                    share = next(shares)
+                    now = time.perf_counter()
+                    outputs: dict[str, Any] | None = {} if self.watches_steps else None
+                    outcome = stepper.train(standing.step, share, self.wishes(now), outputs)
+                    evaluated = self.count(outcome, now, now - before, share, outputs)
+        except Diverged as error:
+            if len(standing.rollbacks) >= self._trainer.rollbacks:
+                raise
+            return Rollback(standing.step, str(error))
+        return self.finish()
+
+    def begin(self) -> None:
+        """All that comes before the first step."""
+        standing, resume = self.standing, self._task.resume
         if not standing.owes_evaluation:
             self._try_evaluating()
         self._reporter.send(Started(dict(self._feed.pads)))
         self._reporter.call_hooks("before_training")
         self._reporter.report()
-        self._save_at = time.perf_counter() + self._save_every.seconds
+        self._save_time = time.perf_counter() + self._save_every.seconds
         if resume and resume.skip_to is not None:
             self._reporter.log({"train": {"rolled_back": resume.skip_to - resume.standing.step}})
         if resume and not resume.is_fork and resume.skip_to is None:
             self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
         elif not standing.owes_evaluation and (resume or self._task.options.keep_initial or self._trainer.rollbacks):
             self._save({}, is_sound=True)
-        try:
-            with closing(self._feed.steps(self._order, standing.step, self._end)) as shares:
-                self._train(shares)
-        except Diverged as error:
-            if len(standing.rollbacks) >= self._trainer.rollbacks:
-                raise
-            return Rollback(standing.step, str(error))
+        self.stopped = standing.owes_evaluation and self._evaluate_and_save(stop=False)
+        self._look_ahead()
+
+    @property
+    def has_steps(self) -> bool:
+        return not self.stopped and not self._is_at_end
+
+    def wishes(self, now: float) -> Wishes:
+        """Before each step."""
+        # Clocks differ between ranks, so rank 0's decides.
+        save = now > self._save_time and self._group.rank == 0
+        if save:
+            self._save_time = math.inf
+        return Wishes(self._link.stop_requested(), save)
+
+    def count(self, outcome: Outcome, now: float, waited: float, share: Share, outputs: Any = None) -> bool:
+        """After each step: does whatever is due. Says whether that was an evaluation."""
+        standing, reporter, wishes = self.standing, self._reporter, outcome.wishes
+        step = standing.step = standing.step + 1
+        reporter.add(outcome, now, waited)
+        if self.watches_steps:
+            reporter.call_hooks("after_step", share.micro_batches[0].columns, outputs)
+        if step < self._busy_at and not any(wishes):
+            return False
+
+        self.stopped = wishes.stop
+        if step == self._log_at:
+            reporter.log_training()
+        if step == self._epoch_at:
+            reporter.call_hooks("after_epoch")
+        if evaluates := step == self._evaluate_at:
+            self.stopped = self._evaluate_and_save(wishes.stop)
+        elif step == self._save_at or any(wishes):
+            self._save({})
+        self._look_ahead()
+        return evaluates
+
+    def finish(self) -> str | None:
+        """Says what ended the run, unless it was stopped."""
         self._reporter.call_hooks("after_training")
         return self._ending()
 
-    def _train(self, shares: Iterator[Share]) -> None:
-        standing, reporter = self._standing, self._reporter
-        stopped = standing.owes_evaluation and self._evaluate_and_save(stop=False)
-        watched, epoch = self._hooks.watch("after_step"), self._order.steps_per_epoch
-
-        while not stopped and not self._ending():
-            log_at, evaluate_at, save_at = (
-                self._due(self._log_every),
-                self._evaluation_due(),
-                self._due(self._save_every),
-            )
-            save_at = min(save_at, self._due(self._keep_every)) if self._keep_every else save_at
-            epoch_at = (standing.step // epoch + 1) * epoch
-            wishes = Wishes()
-            while standing.step < min(log_at, evaluate_at, save_at, epoch_at) and not any(wishes):
-                before = time.perf_counter()
-                share = next(shares)
-                now = time.perf_counter()
-                outputs: dict[str, Any] | None = {} if watched else None
-                outcome = self._stepper.train(standing.step, share, self._wishes(now), outputs)
-                standing.step += 1
-                wishes = outcome.wishes
-                reporter.add(outcome, now, now - before)
-                if watched:
-                    reporter.call_hooks("after_step", share.micro_batches[0].columns, outputs)
-
-            stopped = wishes.stop
-            if standing.step == log_at:
-                reporter.log_training()
-            if standing.step == epoch_at:
-                reporter.call_hooks("after_epoch")
-            if standing.step == evaluate_at:
-                stopped = self._evaluate_and_save(stopped)
-            elif standing.step == save_at or any(wishes):
-                self._save({})
+    def _look_ahead(self) -> None:
+        epoch = self._order.steps_per_epoch
+        self._log_at, self._evaluate_at = self._due(self._log_every), self._evaluation_due()
+        self._save_at = min(self._due(every) for every in (self._save_every, self._keep_every) if every)
+        self._epoch_at = (self.standing.step // epoch + 1) * epoch
+        self._busy_at = min(self._log_at, self._evaluate_at, self._save_at, self._epoch_at)
+        self._is_at_end = bool(self._ending())
 
     def _ending(self) -> str | None:
-        return self._standing.ending(self._end, self._trainer.patience)
+        return self.standing.ending(self._end, self._trainer.patience)
 
     def _due(self, cadence: Duration) -> int:
-        return min(cadence.next_after(self._standing.step, self._order), self._end)
+        return min(cadence.next_after(self.standing.step, self._order), self._end)
 
     def _evaluation_due(self) -> int:
-        is_first = self._first_eval is not None and self._standing.step < self._first_eval
+        is_first = self._first_eval is not None and self.standing.step < self._first_eval
         return min(self._first_eval or 0, self._end) if is_first else self._due(self._eval_every)
-
-    def _wishes(self, now: float) -> Wishes:
-        # Clocks differ between ranks, so rank 0's decides.
-        save = now > self._save_at and self._group.rank == 0
-        if save:
-            self._save_at = math.inf
-        return Wishes(self._link.stop_requested(), save)
 
     def _try_evaluating(self) -> None:
         """So that a fault shows now. A summary may fail for want of rows, so a whole evaluation must confirm it."""
-        with self._learner.evaluating(), warnings.catch_warnings(action="ignore"):  # Metrics warn of too few rows.
+        with self.learner.evaluating(), warnings.catch_warnings(action="ignore"):  # Metrics warn of too few rows.
             if self._group.any(bool(self._evaluator.run(self._monitor, most=1).failure)):
-                self._learner.check_shapes()
+                self.learner.check_shapes()
                 self._raise_together(self._evaluator.run(self._monitor))
 
     def _evaluate_and_save(self, stop: bool) -> bool:
         """Says whether the run is to stop. If so, the evaluation is left for the next start."""
-        standing, reporter = self._standing, self._reporter
+        standing, reporter = self.standing, self._reporter
         reporter.report(evaluating=True)
-        if self._trainer.rollbacks and (divergence := self._learner.divergence()):
+        if self._trainer.rollbacks and (divergence := self.learner.divergence()):
             raise divergence
         verdict = Verdict(False) if stop else self._evaluate()
         standing.owes_evaluation = not verdict.is_whole
@@ -206,11 +225,11 @@ class Loop:
                 standing.count_evaluation(verdict.metrics, self._monitor)
             if self._ending():
                 reporter.log_training()
-            for updater in self._learner.updaters:
+            for updater in self.learner.updaters:
                 updater.pacer.evaluated(verdict.metrics)
             reporter.log(verdict.splits, is_evaluation=True)
         reporter.show(verdict.media)
-        in_trouble = standing.skipped_in_a_row or any(updater.skips_in_a_row for updater in self._learner.updaters)
+        in_trouble = standing.skipped_in_a_row or any(updater.skips_in_a_row for updater in self.learner.updaters)
         is_sound = not in_trouble and math.isfinite(verdict.metrics.get("loss", 0))
         self._save(verdict.metrics, is_sound=(is_sound and verdict.is_whole) or not standing.step)
         if not verdict.is_whole:
@@ -222,7 +241,7 @@ class Loop:
         hooks, rehearsal = self._hooks, self._task.rehearsal
         undo = hooks.undo_point()
         watcher = (lambda *seen: hooks.call("after_eval_batch", *seen)) if hooks.watch("after_eval_batch") else None
-        with self._learner.evaluating():
+        with self.learner.evaluating():
             verdict = self._evaluator.run(self._monitor, watcher, rehearsal.eval_micro_batches if rehearsal else None)
             try:
                 if verdict.is_whole:
@@ -242,21 +261,21 @@ class Loop:
 
     def _save(self, metrics: Metrics, is_sound: bool = False) -> None:
         self._reporter.read_outcomes()
-        standing, step = self._standing, self._standing.step
+        standing, step = self.standing, self.standing.step
         unlogged = self._group.sum_totals(standing.unlogged)
         # Where a run goes back to, and from, must not depend on when it happened to save.
-        if self._group.rank == 0 and not (self._trainer.rollbacks and self._learner.divergence()):
+        if self._group.rank == 0 and not (self._trainer.rollbacks and self.learner.divergence()):
             self._link.wait_until_saved()
             marks: dict[str, Any] = {"is_permanent": self._is_permanent(step), "is_sound": is_sound}
             standing = dataclasses.replace(
                 standing, unlogged=unlogged, samples=self._order.samples_after(step), **marks
             )
-            state = self._learner.state() | {"hooks": self._hooks.state_dict(), "attributes": self._task.attributes}
+            state = self.learner.state() | {"hooks": self._hooks.state_dict(), "attributes": self._task.attributes}
             self._link.send(Snapshot(standing, metrics, codec.pack(state)))
             if self._hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()
                 self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
-        self._save_at = time.perf_counter() + self._save_every.seconds
+        self._save_time = time.perf_counter() + self._save_every.seconds
 
     def _is_permanent(self, step: int) -> bool:
         if not step:
@@ -264,23 +283,23 @@ class Loop:
         return self._keep_every is not None and self._keep_every.next_after(step - 1, self._order) == step
 
     def _checkpoint_path(self) -> str:
-        return f"{self._task.dir}/{name_at(self._standing.step)}"
+        return f"{self._task.dir}/{name_at(self.standing.step)}"
 
     def _restore(self, resume: Resume) -> Standing:
         state, standing = codec.unpack(resume.files), copy.deepcopy(resume.standing)
         resume.files.clear()  # They would otherwise stay in memory for the whole run.
         if resume.is_fork:
-            self._learner.fork(state, standing.step)
+            self.learner.fork(state, standing.step)
         else:
-            self._learner.resume(state, standing.total_steps)
+            self.learner.resume(state, standing.total_steps)
             self._hooks.load_state_dict(state.get("hooks", {}))
         if resume.skip_to is not None:
-            for updater in self._learner.updaters:
+            for updater in self.learner.updaters:
                 for _ in range(standing.step, resume.skip_to):
                     updater.pacer.advance(False)
             standing.rollbacks.append([standing.step, resume.skip_to])
             standing.step, standing.owes_evaluation = resume.skip_to, resume.skip_to >= self._end
-        self._learner.set_step(standing.step)
+        self.learner.set_step(standing.step)
         standing.total_steps = self._total
         if self._group.rank:
             standing.unlogged = {}  # They were summed over the ranks, so only one may hold them.

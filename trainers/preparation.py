@@ -1,8 +1,8 @@
 """Readies a Trainer for a run: checks it, and builds its data."""
 
 import copy
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,19 +27,26 @@ class Built(NamedTuple):
     """The Trainer's attributes that it set."""
 
 
-def prepare(given: Trainer, *, needs: tuple[str, ...]) -> tuple[Trainer, dict[str, Split], Built]:
-    """A copy of the Trainer on which `build_data` has run, and its data. The caller's stays as it was."""
+def prepare(
+    given: Trainer, *, needs: tuple[str, ...], watch: Callable[[Trainer], AbstractContextManager[Any]] = nullcontext
+) -> tuple[Trainer, dict[str, Split], Built]:
+    """A copy of the Trainer on which `build_data` has run, and its data. The caller's stays as it was.
+
+    `watch` gives the context in which the Trainer's own code runs.
+    """
     trainer = own_copy(given, needs)
     before = dict(vars(trainer))
     with building_data(trainer):
-        sets = {name: without_classes(trainer, data) for name, data in as_sets(trainer.build_data()).items()}
+        with watch(trainer):
+            sets = {name: without_classes(trainer, data) for name, data in as_sets(trainer.build_data()).items()}
         attributes = [name for name, value in vars(trainer).items() if value is not before.get(name)]
         check_fields(trainer)
         fitted = fit(sets)
         set_fitted(trainer, fitted)
-        splits = {
-            name: as_split(name, trainer._arrange(name, convert(name, data, fitted))) for name, data in sets.items()
-        }
+        with watch(trainer):
+            splits = {
+                name: as_split(name, trainer._arrange(name, convert(name, data, fitted))) for name, data in sets.items()
+            }
     return trainer, splits, Built(fitted, attributes)
 
 

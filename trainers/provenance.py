@@ -1,11 +1,13 @@
 """Describes a start for run.json: its fields, data, code and versions."""
 
+import copy
 import inspect
 import platform
 import sys
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,22 +23,34 @@ from lockstep.trainers.user_code import user_modules
 
 def describe(trainer: Trainer, options: Options, splits: Mapping[str, Split], built: Built) -> Record:
     """The record of a start."""
-    return Record(
+    record = Record(
         trainer=type(trainer).__name__,
-        fields={name: recorded(name, getattr(trainer, name)) for name in trainer_fields(type(trainer))},
-        # A URI may hold credentials, and a directory may move.
-        options={name: recorded(name, value) for name, value in vars(options).items() if name != "dir"},
+        fields={},
+        options={},
         data={name: split.describe() for name, split in splits.items()},
         classes=built.fitted.classes,
         scales=built.fitted.scales,
         code=_code_checksums(type(trainer)),
         versions={"python": platform.python_version()} | {n: version(n) for n in ("lockstep", "torch", "pyarrow")},
-        inputs={
-            "coded": built.fitted.coded,
-            "attributes": built.attributes,
-            "epoch_rows": plan(trainer, splits["train"])[0].epoch_rows,
-        },
+        inputs={"coded": built.fitted.coded, "attributes": built.attributes},
     )
+    return with_settings(record, trainer, options, splits)
+
+
+def with_settings(record: Record, trainer: Trainer, options: Options, splits: Mapping[str, Split]) -> Record:
+    """The record of a start with the same data and code."""
+    return replace(
+        record,
+        fields=recorded_fields(trainer),
+        # A URI may hold credentials, and a directory may move.
+        options={name: recorded(name, value) for name, value in vars(options).items() if name != "dir"},
+        data=copy.deepcopy(record.data),
+        inputs=record.inputs | {"epoch_rows": plan(trainer, splits["train"])[0].epoch_rows},
+    )
+
+
+def recorded_fields(trainer: Trainer) -> dict[str, Any]:
+    return {name: recorded(name, getattr(trainer, name)) for name in trainer_fields(type(trainer))}
 
 
 def defaults(trainer: Trainer) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Recorder(Writer):
     restart_point = " from the latest checkpoint"
 
     def __init__(
-        self, run: Folder, lock: Lock, record: Record, keeper: Keeper, display: Display, signals: Signals
+        self, run: Folder, lock: Lock, record: Record, keeper: Keeper, display: Display, signals: Signals | None
     ) -> None:
         super().__init__(display, signals)
         self.started = False

@@ -14,6 +14,10 @@ from lockstep.datasets.locations import is_local, locate
 PARTIAL = ".partial"
 
 
+class CannotWrite(RunFailed):
+    """The storage is at fault, and not what is trained."""
+
+
 @dataclass(frozen=True)
 class Folder:
     """A folder that need not exist yet."""
@@ -119,7 +123,7 @@ def writing(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunFailed(f"Cannot write {what}: {error.strerror or error}. Fix that, or choose another dir.") from None
+        raise CannotWrite(f"Cannot write {what}: {error.strerror or error}. Fix that, or choose another dir.") from None
 
 
 def _sync(folder: str) -> None:

@@ -32,6 +32,9 @@ class Writer:
     def stop_requested(self) -> bool:
         return self.signals is not None and self.signals.received is not None
 
+    def answer(self) -> list[int]:
+        raise NotImplementedError
+
     @property
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
