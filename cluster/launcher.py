@@ -57,7 +57,7 @@ class Launcher(ExitStack):
         logs: Folder | None = None,
     ) -> Any:
         """What the task returns, or None if a stop was requested. `doing` begins the line that says where."""
-        local, say = self._local, writer.display.say
+        local, say = self.local, writer.display.say
         if local and local.workers == 1:
             say(f"{doing} on {local}, in this process.")
             device = torch.device("cuda", torch.cuda.current_device()) if local.gpus else torch.device("cpu")
@@ -67,19 +67,34 @@ class Launcher(ExitStack):
             ddp = " with DDP" * (doing == "Training")
             if local:
                 say(f"{doing} on {local}{ddp}, on an embedded Ray.")
-            self._supervisor = self._supervisor or self._start_ray()
+            supervisor = self._supervisor or self._start_ray()
             if writer.signals:
                 writer.signals.install()  # ray.init sets its own handler for SIGTERM.
             if not local:
-                say(f"{doing} on {self._supervisor.fit_cluster()}{ddp}, on the Ray cluster.")
-            return self._supervisor.run(trainer, splits, task, writer)
+                say(f"{doing} on {supervisor.fit_cluster()}{ddp}, on the Ray cluster.")
+            return supervisor.run(trainer, splits, task, writer)
+
+    def groups(self, most: int, logs: Folder) -> tuple[placement.Placement, list["Supervisor"]]:
+        """A supervisor for each group of workers that there is room for now, up to `most`. The caller closes them."""
+        self.enter_context(self._logging_to(logs))
+        if local := self.local:
+            room = torch.cuda.device_count() * int(1 / local.gpus) if local.gpus else placement.cores()
+            most = max(1, min(most, room // local.workers))
+        first = self._start_ray(most)
+        wanted = first.fit_cluster()
+        room = most if local else first.room_for(wanted) // wanted.workers
+        supervisors = [first, *(copy.copy(first) for _ in range(1, min(most, room)))]
+        for supervisor in supervisors[:room]:
+            supervisor.warm_up(wanted)
+        return wanted, supervisors
 
     def _locate(self) -> None:
         self._address = placement.cluster_address()
-        self._local = None if self._address else placement.on_this_machine(self._options)
+        self.local = None if self._address else placement.on_this_machine(self._options)
+        """The placement, where there is no cluster."""
 
-    def _start_ray(self) -> "Supervisor":
-        local, cores = self._local, placement.cores()
+    def _start_ray(self, groups: int = 1) -> "Supervisor":
+        local, cores = self.local, placement.cores()
 
         def log(line: str) -> None:
             if current := self._log:
@@ -92,9 +107,9 @@ class Launcher(ExitStack):
             self.enter_context(session.joined(self._address or "auto", log))
         from lockstep.cluster.supervisor import Supervisor
 
-        supervisor = Supervisor(self._options, max(1, cores // local.workers) if local else 1, log)
-        self.callback(supervisor.close)
-        return supervisor
+        self._supervisor = Supervisor(self._options, max(1, cores // local.workers // groups) if local else 1, log)
+        self.callback(self._supervisor.close)
+        return self._supervisor
 
     @contextmanager
     def _logging_to(self, folder: Folder | None) -> Iterator[None]:

@@ -15,6 +15,9 @@ from ray._private import ray_constants, services, utils, worker
 from ray._private.runtime_env.context import RuntimeEnvContext
 from ray._private.workers import setup_worker
 
+from lockstep.datasets.errors import Refused
+from lockstep.trainers.ranking import Monitor
+
 
 @contextmanager
 def embedded_head(worker_script: str | None, process_group: int) -> Iterator[None]:
@@ -118,6 +121,32 @@ def lean_data() -> Iterator[None]:
         _replaced(task_pool_map_operator, "cached_remote_fn", define_once),
     ):
         yield
+
+
+def goal_of(part: Any, monitor: Monitor) -> tuple[str | None, str | None]:
+    """The metric and the mode that a Tune searcher or scheduler has yet to be given. Its own must agree."""
+    wanted = (monitor.key, "min" if monitor.sign > 0 else "max")
+    own = (getattr(part, "_metric", None), getattr(part, "_mode", None))
+    metric = None if own[0] == "_metric" else own[0]  # Tune's name for none.
+    if metric not in (None, wanted[0]) or own[1] not in (None, wanted[1]):
+        raise Refused(
+            f"{type(part).__name__} has the metric and mode {own}, and monitor says {wanted}. Leave them out."
+        )
+    if own[0] == "_metric":
+        part._metric = None
+    return None if metric else wanted[0], None if own[1] else wanted[1]
+
+
+def clock_of(scheduler: Any) -> str | None:
+    """The entry of a result by which a Tune scheduler measures time."""
+    return getattr(scheduler, "_time_attr", None)
+
+
+def mutated(values: dict[str, Any], mutations: dict[str, Any]) -> dict[str, Any]:
+    """As Tune's population-based training explores, with its defaults. It draws from the global generators."""
+    from ray.tune.schedulers.pbt import _explore
+
+    return _explore(values, mutations, 0.25, (1.2, 0.8), None)[0]  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from lockstep.cluster.placement import Placement, place
 from lockstep.cluster.session import Log
 from lockstep.cluster.shipping import Shipped
 from lockstep.cluster.worker import Job
-from lockstep.cluster.workers import NoRoom, Workers, WorkersLost
-from lockstep.datasets.errors import RunFailed
+from lockstep.cluster.workers import Workers, WorkersLost
+from lockstep.datasets.errors import NoRoom, RunFailed
 from lockstep.datasets.splits import Split, pipeline_of, without_rows
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.options import Options
@@ -80,13 +80,19 @@ class Supervisor:
         resources = ray.cluster_resources()
         return place(self._options, resources.get("CPU", 0), resources.get("GPU", 0), "the cluster")
 
+    def room_for(self, wanted: Placement) -> int:
+        """How many such workers could start now."""
+        free = ray.available_resources().get("GPU" if wanted.gpus else "CPU", 0)
+        if 0 < wanted.gpus < 1:  # No worker spans two cards.
+            return int(free + 1e-6) * int(1 / wanted.gpus) + int((free + 1e-6) % 1 / wanted.gpus)
+        return int(free + 1e-6)
+
     def _wait_for_room(self, writer: Writer) -> Placement | None:
         """Ray Train would wait for ever. None means that a stop was requested."""
         options, began, told = self._options, time.monotonic(), False
         while not writer.stop_requested():
             wanted = self.fit_cluster()
-            free = ray.available_resources().get("GPU" if wanted.gpus else "CPU", 0)
-            room = min(wanted.workers, int(free / (wanted.gpus or 1) + 1e-6))
+            room = min(wanted.workers, self.room_for(wanted))
             waited = time.monotonic() - began
             # What the last workers held takes a moment to show as free.
             if room == wanted.workers or (room >= options.worker_range[0] and waited > 2):

@@ -19,7 +19,7 @@ from lockstep.cluster import ray_internals, train_hooks
 from lockstep.cluster.hangs import Watch
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
-from lockstep.datasets.errors import LockstepError, RunFailed
+from lockstep.datasets.errors import LockstepError, NoRoom, RunFailed
 from lockstep.datasets.pipeline import Pipeline
 from lockstep.trainers.events import Asked, Predicted, Snapshot
 from lockstep.trainers.tracebacks import WorkerTraceback
@@ -30,10 +30,6 @@ _LEAST_SECONDS_TO_START = 120.0
 
 class WorkersLost(RunFailed):
     """A worker died or hung. Unlike an error in user code, this is worth another try."""
-
-
-class NoRoom(RunFailed):
-    """The cluster has no place for the workers."""
 
 
 class Workers:

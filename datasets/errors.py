@@ -16,6 +16,10 @@ class RunFailed(LockstepError, RuntimeError):
     """A run cannot go on: it diverged, lost its workers, or could not write."""
 
 
+class NoRoom(RunFailed):
+    """The cluster has no place for the workers."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest known one, or else all of them."""
     names = sorted(known)

@@ -1,5 +1,6 @@
 """Sets the random generators that user code may draw from."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,11 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def states() -> tuple[Any, ...]:
+    """What differs after any draw from one of the generators."""
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager

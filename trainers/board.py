@@ -1,8 +1,12 @@
 """The history and the media again, as TensorBoard reads them."""
 
+import io
+import json
 import re
 import textwrap
 import time
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import quote, unquote
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -14,6 +18,17 @@ from lockstep.trainers.events import Shown
 from lockstep.trainers.storage import Folder, writing
 
 _SUFFIX = ".lockstep"
+
+
+def write_hparams(run: Folder, values: Mapping[str, Any]) -> None:
+    """Puts a trial on the HParams page, where those with equal values are averaged."""
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+    shown = {name: v if isinstance(v, bool | int | float | str) else json.dumps(v) for name, v in values.items()}
+    file = io.BytesIO()
+    RecordWriter(file).write(Event(wall_time=time.time(), summary=hparams_pb(shown)).SerializeToString())
+    # TensorBoard follows only the last file by name.
+    (run / "tensorboard").write("events.out.tfevents.0.hparams", file.getvalue())
 
 
 class Board:

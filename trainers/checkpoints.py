@@ -77,6 +77,11 @@ class Checkpoint:
         """Of the weights."""
         return int(self._manifest["files"]["model.safetensors"]["crc32"])
 
+    @property
+    def size(self) -> int:
+        """Of its files, in bytes."""
+        return sum(file["bytes"] for file in self._manifest["files"].values())
+
     def weights(self, averaged: bool = True) -> dict[str, Any]:
         """The model's state dict, on the CPU. With `average_weights` these are the averaged ones, unless declined."""
         from lockstep.trainers import codec

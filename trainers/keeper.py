@@ -35,6 +35,11 @@ class Keeper:
         return self._whole[max(self._whole)] if self._whole else None
 
     @property
+    def size(self) -> int:
+        """The bytes of the whole checkpoints."""
+        return sum(checkpoint.size for checkpoint in self._whole.values())
+
+    @property
     def has_past(self) -> bool:
         """Whether any checkpoint was ever completed."""
         return bool(self._whole) or any(not isinstance(damage, Unfinished) for _, damage in self._broken)

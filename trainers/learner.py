@@ -1,17 +1,19 @@
 """A network in training, and its state as a checkpoint holds it."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lockstep.datasets.errors import Refused, RunFailed
+from lockstep.datasets.generators import seed_all
+from lockstep.datasets.seeds import derive
 from lockstep.trainers import codec
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.group import Group
 from lockstep.trainers.network import Network
-from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.trainer import Trainer, overrides
 from lockstep.trainers.updater import Updater
 from lockstep.trainers.weights import load_weights, plain_name
 
@@ -40,6 +42,8 @@ class Learner(Network):
                 tensor.detach().copy_(flat.view_as(tensor))
         if trainer.average_weights:
             self.average = Average(self.model, trainer.average_weights)
+        self._has_after_update = overrides(trainer, "after_update")
+        self.follows_updates = bool(self._has_after_update or self.average)
         weights = self._weights()
         self._shapes = {name: tensor.shape for name, tensor in weights.items()}
         # Masks and running extremes are not finite by design. A NaN among the parameters never is.
@@ -50,9 +54,14 @@ class Learner(Network):
         }
         codec.check(self._state())
 
-    def set_step(self, step: int) -> None:
-        """Move `trainer.progress`."""
-        vars(self.trainer)["_progress"] = dataclasses.replace(self.trainer.progress, step=step)
+    def after_update(self, step: int) -> None:
+        """What follows the update of the weights in this step."""
+        if self._has_after_update:
+            seed_all(derive(self.trainer.seed, "after_update", step), self._group.device)
+            with torch.no_grad():
+                self.trainer.after_update(self.model)
+        if self.average:
+            self.average.update()
 
     def check_shapes(self) -> None:
         """Refuse a model that a fresh one could not be loaded from, and that workers could not keep alike."""
@@ -127,7 +136,7 @@ class Learner(Network):
             "model": {plain_name(name): value for name, value in self.model.state_dict().items()},
             "loose_parameters": self._loose,
             **({"updater": updaters[None]} if None in updaters else {"phases": updaters}),
-            "trainer": {name: value.state_dict() for name, value in self._stateful.items()},
+            "trainer": {name: value.state_dict() for name, value in self.stateful.items()},
         }
         if self.average:
             state["model"] |= self.average.weights()

@@ -47,7 +47,7 @@ class Rehearsal:
     """Cuts a run short, with its schedule as it would be."""
 
     last_step: int
-    eval_micro_batches: int
+    eval_micro_batches: int | None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Losses and metrics as totals and counts, so that any way of splitting the rows gives one mean."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,8 +95,14 @@ class Mean(_Addable):
         return cls(values.masked_fill(~keep, 0), keep)
 
 
-def add_outputs(sums: Sums, outputs: Any, rows: int, method: str, prefix: str = "") -> Sums:
-    """Add the means among what `step` or `eval_step` returned for a micro-batch. Gives that micro-batch's own."""
+def add_outputs(
+    sums: Sums, outputs: Any, rows: int, method: str, prefix: str = "", number: Callable[[Any], Number] | None = None
+) -> Sums:
+    """Add the means among what `step` or `eval_step` returned for a micro-batch. Gives that micro-batch's own.
+
+    `number` takes the place of `as_number`.
+    """
+    number = number or as_number
     if not isinstance(outputs, Mapping):
         raise Refused(f'{method} returned a {type(outputs).__name__}. Return a dict, like {{"loss": loss}}.')
     own: Sums = {}
@@ -104,9 +110,9 @@ def add_outputs(sums: Sums, outputs: Any, rows: int, method: str, prefix: str = 
         if not isinstance(name, str):
             raise Refused(f"{method} returned an entry under {name!r}. Each needs a string for a name.")
         if isinstance(value, Terms):
-            own |= {f"{name}{_TERM}{i}": _pair(term, rows, method, name) for i, term in enumerate(value.terms)}
+            own |= {f"{name}{_TERM}{i}": _pair(term, rows, method, name, number) for i, term in enumerate(value.terms)}
         elif not isinstance(value, Collect | Score):
-            own[name] = _pair(value, rows, method, name)
+            own[name] = _pair(value, rows, method, name, number)
     for name, pair in own.items():
         before = sums.get(prefix + name)
         sums[prefix + name] = pair if before is None else (before[0] + pair[0], before[1] + pair[1])
@@ -199,14 +205,17 @@ def as_number(value: Any) -> Number:
 
 
 def count_true(flags: Tensor) -> Any:
-    """A number on the CPU, where NumPy counts several times faster, and a tensor on a GPU."""
-    return int(np.count_nonzero(flags.numpy())) if flags.is_cpu else flags.sum()
+    """A number on the CPU, where NumPy counts several times faster, and a tensor on a GPU or under vmap."""
+    is_plain = flags.is_cpu and torch.func.debug_unwrap(flags) is flags
+    return int(np.count_nonzero(flags.numpy())) if is_plain else flags.sum()
 
 
-def _pair(value: Any, rows: int, method: str, name: str) -> tuple[Number, Number]:
+def _pair(
+    value: Any, rows: int, method: str, name: str, number: Callable[[Any], Number] = as_number
+) -> tuple[Number, Number]:
     if isinstance(value, Mean):
-        total = as_number(value.total)
-        return total if value.weight == 1 else total * value.weight, as_number(value.count)
+        total = number(value.total)
+        return total if value.weight == 1 else total * value.weight, number(value.count)
     if isinstance(value, np.ndarray | np.generic):
         value = torch.as_tensor(value)
     if not isinstance(value, Tensor | int | float):
@@ -215,5 +224,5 @@ def _pair(value: Any, rows: int, method: str, name: str) -> tuple[Number, Number
             "ls.Mean, an ls.Collect(values), or for a torchmetrics metric an ls.Score(metric, predictions, targets)."
         )
     if isinstance(value, Tensor) and value.ndim:
-        return as_number(value), value.numel()
-    return as_number(value) * rows, rows
+        return number(value), value.numel()
+    return number(value) * rows, rows

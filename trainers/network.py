@@ -50,7 +50,7 @@ class Network:
         network = cls(trainer, group)
         if (
             state.get("loose_parameters")
-            or state.get("trainer", {}).keys() - network._stateful.keys()
+            or state.get("trainer", {}).keys() - network.stateful.keys()
             or network._has_phases
         ):
             network._build_updaters()
@@ -72,6 +72,12 @@ class Network:
             for path, part in self.others.items()
             if any(p.requires_grad and p not in own for p in part.parameters())
         ]
+
+    def set_step(self, step: int) -> None:
+        """Move `trainer.progress`."""
+        attributes = vars(self.trainer)
+        before = attributes["_progress"]
+        attributes["_progress"] = Progress(step, before.total_steps, before.order)
 
     def call(self, method: str, *arguments: Any) -> Any:
         """One forward pass: a method of the Trainer, given the model."""
@@ -118,8 +124,8 @@ class Network:
     def _take_stock(self) -> None:
         built = [self.model, *(part for u in self.updaters for part in (u.optimizer, u.pacer.schedule))]
         found = stateful(vars(self.trainer))
-        self._stateful = {path: value for path, value in found.items() if all(value is not x for x in built)}
-        self.others = {path: value for path, value in self._stateful.items() if isinstance(value, nn.Module)}
+        self.stateful = {path: value for path, value in found.items() if all(value is not x for x in built)}
+        self.others = {path: value for path, value in self.stateful.items() if isinstance(value, nn.Module)}
         others = {f"self:{path.replace('.', '_')}": module for path, module in self.others.items()}
         self.modules = nn.ModuleDict({"model": self.model, **others})
         """The model, and any other module on the Trainer."""
@@ -135,7 +141,7 @@ class Network:
 
     def _is_setting(self, path: str) -> bool:
         """Whether it is in a field and learns nothing, like a loss with class weights. Such a one may be changed."""
-        part = self._stateful.get(path)
+        part = self.stateful.get(path)
         learns = part is not None and (
             not isinstance(part, nn.Module) or any(p.requires_grad for p in part.parameters())
         )
@@ -144,7 +150,7 @@ class Network:
     def _load_rest(self, state: Mapping[str, Any], with_settings: bool) -> None:
         here, saved_here = (
             [p for p in paths if with_settings or not self._is_setting(p)]
-            for paths in (self._stateful, state["trainer"])
+            for paths in (self.stateful, state["trainer"])
         )
         if sorted(here) != sorted(saved_here):
             raise Refused(
@@ -154,5 +160,5 @@ class Network:
         for parameter, saved in zip(self._loose, state["loose_parameters"], strict=True):
             parameter.detach().copy_(saved)
         for name in here:
-            value = self._stateful[name]
+            value = self.stateful[name]
             value.load_state_dict(placed_like(state["trainer"][name], value.state_dict(), self._group.device))

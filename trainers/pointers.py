@@ -21,7 +21,7 @@ class Pointer(str):
         if isinstance(given, Pointer):
             return given
         is_path = isinstance(given, str | os.PathLike) and given != ""
-        folder = Folder.at(given) if is_path else getattr(given, "folder", None)
+        folder = Folder.at(given) if is_path else getattr(given, "folder", given)
         if not isinstance(folder, Folder):
             raise ValueError("give a checkpoint, a run, or the path of either")
         pointer = cls(os.fspath(given) if is_path and folder.local else str(folder))

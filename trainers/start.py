@@ -95,10 +95,15 @@ class Start:
             if split.skipped:
                 say(f"Skipped {split.skipped:,} bad row{'s' * (split.skipped > 1)} of the {name!r} data.")
 
-    def is_over(self) -> bool:
+    def epochs_at(self, step: int) -> float:
+        return self._order.samples_after(step) / self._order.epoch_rows
+
+    def is_over(self, last_step: int | None = None) -> bool:
         """Whether an earlier start has left nothing to do. If so, it is recorded and said."""
         latest = self.keeper.latest
-        if not latest or not (ending := latest.standing.ending(self._total, self._trainer.patience)):
+        if not latest or not (
+            ending := latest.standing.ending(min(last_step or self._total, self._total), self._trainer.patience)
+        ):
             return False
         self.keeper.clear_broken()
         self._conclude("finished", ending)

@@ -21,7 +21,6 @@ from lockstep.trainers.group import Group
 from lockstep.trainers.learner import Learner
 from lockstep.trainers.means import Number, Sums, Terms
 from lockstep.trainers.replicas import Alone, Replicas, Wishes
-from lockstep.trainers.trainer import overrides
 from lockstep.trainers.updater import Updater
 
 
@@ -39,12 +38,11 @@ class Stepper:
 
     def __init__(self, learner: Learner, group: Group) -> None:
         self._learner, self._group = learner, group
-        trainer = self._trainer = learner.trainer
+        trainer = learner.trainer
         assert trainer.micro_batch
         self._micro_batch = trainer.micro_batch
         self._trainable = [parameter.requires_grad for parameter in learner.parameters]
         self._phases = [_Phase(learner, updater, group) for updater in learner.updaters]
-        self._has_after_update = overrides(trainer, "after_update")
         self._accumulation = None
         if count_cuts(trainer.batch_size, self._micro_batch) > group.size:
             self._accumulation = gathering.accumulation_error(trainer.batch_size, self._micro_batch, group.size)
@@ -71,7 +69,7 @@ class Stepper:
             if phase.updater.phase is not None and agreed.loss_count == 0:
                 phase.updater.pacer.advance(updated := False)  # It rests.
             else:
-                updated = phase.updater.apply(_correction(share.batch_rows, agreed.loss_count), agreed.loss_total)
+                updated = phase.updater.apply(correction(share.batch_rows, agreed.loss_count), agreed.loss_total)
                 updates.append(updated)
             for buffers in learner.buffers:
                 buffers.end(updated)
@@ -79,12 +77,8 @@ class Stepper:
                 learner.set_step(step)
         gathering.sharers.set(None)
 
-        if self._has_after_update and any(updates):
-            seed_all(derive(self._trainer.seed, "after_update", step), self._group.device)
-            with torch.no_grad():
-                self._trainer.after_update(learner.model)
-        if learner.average and any(updates):
-            learner.average.update()
+        if learner.follows_updates and any(updates):
+            learner.after_update(step)
         return Outcome(updates[0] if len(updates) == 1 else all(updates), sums, agreed.wishes)
 
     def _check_trainable(self) -> None:
@@ -194,7 +188,7 @@ def _constant(total: Number) -> Tensor:
     return torch.zeros((), requires_grad=True)
 
 
-def _correction(batch_rows: int, count: Number) -> Number:
+def correction(batch_rows: int, count: Number) -> Number:
     """The factor that turns a total over the batch's rows into a mean over its counted items."""
     if isinstance(count, Tensor):
         return torch.where(count > 0, batch_rows / count, 0.0)

@@ -44,7 +44,7 @@ class Updater:
         self.pacer = Pacer(trainer, optimizer, phase)
         fused = fuse(optimizer, device)  # After the schedule, which may set the momentum.
         self._step = Shortcut(optimizer)
-        self._clip = trainer.clip
+        self.clip = trainer.clip
         self.skips_in_a_row = 0
         """Of a phase, which may rest in between."""
         self._scale = LossScale() if trainer.precision == "fp16" else None
@@ -71,7 +71,11 @@ class Updater:
         if isinstance(finite, Tensor) and self._skips_on_device:
             self._step((~finite).float())
             return finite
-        if updated := bool(finite):
+        return self.update(bool(finite))
+
+    def update(self, updated: bool) -> bool:
+        """Update with the gradients as they are, or count a skipped step."""
+        if updated:
             self._step(None)
         self.pacer.advance(updated)
         self.skips_in_a_row = 0 if updated or self.phase is None else self.skips_in_a_row + 1
@@ -142,11 +146,11 @@ class Updater:
             self._scale.load_state_dict(state["loss_scale"])
 
     def _check_and_clip(self, gradients: list[Tensor], loss: Number) -> bool | Tensor:
-        if not gradients or (self._clip is None and gradients[0].is_cpu):
+        if not gradients or (self.clip is None and gradients[0].is_cpu):
             return cmath.isfinite(float(loss) + sum(gradient.sum().item() for gradient in gradients))
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        if self._clip is not None:
-            torch._foreach_mul_(gradients, (self._clip / (norm + 1e-6)).clamp_(max=1.0))
+        if self.clip is not None:
+            torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp_(max=1.0))
         return (norm + loss).isfinite()
 
     def _kinds(self) -> str:

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from lockstep.finding_lr import find_lr as find_lr
     from lockstep.fitting import fit as fit
     from lockstep.predicting import predict as predict
+    from lockstep.replaying import replay as replay
     from lockstep.staging import Stages as Stages
+    from lockstep.sweeping import sweep as sweep
     from lockstep.trainers import schedules as schedules
     from lockstep.trainers.checkpoints import Checkpoint as Checkpoint
     from lockstep.trainers.gathering import gather as gather
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from lockstep.trainers.preparation import batch as batch
     from lockstep.trainers.preparation import batches as batches
     from lockstep.trainers.run import Run as Run
+    from lockstep.trainers.sweeps.sweep import Sweep as Sweep
     from lockstep.trainers.trainer import Trainer as Trainer
 
 # Loaded on first use, since every Ray process pays for what `import lockstep` pulls in.
@@ -62,6 +65,7 @@ _HOMES = {
     "Sequence": "trainers.kinds.sequence",
     "Stages": "staging",
     "Supervised": "trainers.kinds.supervised",
+    "Sweep": "trainers.sweeps.sweep",
     "Target": "trainers.kinds.targets",
     "Text": "trainers.media",
     "Trainer": "trainers.trainer",
@@ -80,6 +84,8 @@ _HOMES = {
     "mix": "datasets.mixing",
     "predict": "predicting",
     "read": "datasets.reading",
+    "replay": "replaying",
+    "sweep": "sweeping",
 }
 
 __all__ = [*_HOMES, "schedules"]

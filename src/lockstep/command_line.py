@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from lockstep import commands
 from lockstep.commands import COMMANDS
 from lockstep.datasets.errors import LockstepError, Refused, suggest
 from lockstep.trainers import dotted, tracebacks
-from lockstep.trainers.fields import REQUIRED, Field, fields_of, resolve
+from lockstep.trainers.fields import REQUIRED, Field, fields_of, resolve, without_credentials
 from lockstep.trainers.options import OPTIONS
 from lockstep.trainers.trainer import Trainer, trainer_fields
 
@@ -78,15 +79,44 @@ def _run(
     if "--help" in arguments or "-h" in arguments:
         print(_help(program, name, cls, own, defaults))
         return
-    typed = _parse([argument for argument in rest if argument not in files], fields | OPTIONS | own, defaults)
-    settings = resolve(own, {key: typed.pop(key) for key in own.keys() & typed.keys()}, "argument")
+    defaults, rest = dict(defaults), [argument for argument in rest if argument not in files]
+    section = {} if "sweep" in fields else defaults.pop("sweep", {})
+    space, preset, rest = _swept(section, rest, fields, own) if name == "sweep" else ({}, {}, rest)
+    typed = _parse(rest, fields | OPTIONS | own, defaults | preset)
+    settings = resolve(own, preset | {key: typed.pop(key) for key in own.keys() & typed.keys()}, "argument")
+    called = [program] if program == "lockstep" else sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
+    single = [without_credentials(a) for a in rest if re.split("[.=]", a)[0] not in {*own, "dir"}]
+    words = {"program": called, "names_train": program == "lockstep", "arguments": [*files, *single]}
 
     def how_to_resume(dir: str) -> str:
         kept = [argument for argument in arguments if not argument.startswith("dir=")]
-        called = [program] if program == "lockstep" else sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
         return "run: " + shlex.join([*called, *kept, f"dir={dir}"])
 
-    command(**settings).run(commands.Job(cls, dict(defaults), typed, stages, how_to_resume))
+    command(**settings).run(commands.Job(cls, defaults, typed, stages, how_to_resume, space, words))
+
+
+def _swept(
+    section: Any, arguments: list[str], fields: Mapping[str, Field], own: Mapping[str, Field]
+) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """The space, the settings that a job file's `sweep` section gives, and the arguments that give one value."""
+    from lockstep.cluster.sweeps import notation
+
+    if not isinstance(section, dict):
+        raise Refused("sweep in a job file is a mapping, with a range or a list for each field, and trials.")
+    space = {name: value for name, value in section.items() if name not in own}
+    single = []
+    for argument in arguments:
+        name, _, text = argument.partition("=")
+        whole = name.partition(".")[0]
+        if whole in fields and whole in own:
+            raise Refused(f"{whole} is both a field and a setting of sweep. Set the field in a job file, or rename it.")
+        space.pop(name, None)
+        field = fields.get(name, Field(name, Any, None))
+        if whole in fields and (axis := notation.parse(text, field)):
+            space[name] = axis
+        else:
+            single.append(argument)
+    return space, {name: value for name, value in section.items() if name in own}, single
 
 
 def _with_files(
@@ -111,7 +141,7 @@ def _with_files(
         cls = job_files.with_named_parts(cls, values.keys() | typed)
         dotted.find_all(values)
         known = trainer_fields(cls) | OPTIONS
-        for name in values.keys() - known.keys():
+        for name in values.keys() - known.keys() - {"sweep"}:
             raise Refused(f"There is no field or option {name!r}, which the job file gives. {suggest(name, known)}")
         values |= {
             name: known[name].parse(text) for name, text in values.items() if str(text).lower() == "none" and text

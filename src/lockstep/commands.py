@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.options import OPTIONS, Options
 from lockstep.trainers.pointers import Pointer
+from lockstep.trainers.sweeps.settings import Settings
 from lockstep.trainers.trainer import Trainer
 
 
@@ -20,6 +21,10 @@ class Job:
     typed: Mapping[str, Any]
     stages: Callable[..., Any] | None
     how_to_resume: Callable[[str], str]
+    space: Mapping[str, Any]
+    """For a sweep."""
+    words: dict[str, Any]
+    """The "program", and the "arguments" that give fields and options one value."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -74,6 +79,35 @@ class FindLr:
         from lockstep.finding_lr import find_lr
 
         print(find_lr(job.trainer(), **vars(self), **job.options))
+
+
+class Sweep(Settings):
+    """search ranges and lists of fields, like lr=1e-4..1e-1 width=128,256"""
+
+    def run(self, job: Job) -> None:
+        if job.stages:
+            raise Refused("A sweep varies one run, and this script trains in stages. Call ls.sweep for one of them.")
+        from lockstep.cluster.sweeps.space import stand_ins
+        from lockstep.sweeping import run_sweep
+
+        trainer = job.trainer_class(**stand_ins(job.trainer_class, job.space) | job.fields)
+        least, most = Options(**job.options).worker_range
+        words = job.words | {"arguments": job.words["arguments"] + [f"workers={least}"] * (least < most)}
+        run_sweep(trainer, job.space, self, job.options, words, job.how_to_resume)
+
+
+@dataclass
+class Replay:
+    """train a sweep's winner again, through each change that pbt made"""
+
+    sweep: Annotated[str, "the sweep's directory"]
+
+    def run(self, job: Job) -> None:
+        from lockstep.replaying import replay_winner
+        from lockstep.trainers.sweeps.sweep import Sweep
+
+        first = {n: v for trial in Sweep(self.sweep).lineage()[:1] for n, v in trial.values.items() if "." not in n}
+        replay_winner(job.trainer_class(**first | job.fields), self.sweep, job.options, job.how_to_resume)
 
 
 _Checkpoint = Annotated[str, "best or latest of the run in dir, or the path of a run, a checkpoint or weights"]
@@ -135,6 +169,8 @@ COMMANDS: dict[str, Any] = {
     "train": Train,
     "check": Check,
     "find-lr": FindLr,
+    "sweep": Sweep,
+    "replay": Replay,
     "evaluate": Evaluate,
     "predict": Predict,
     "export": Export,

@@ -44,7 +44,7 @@ def start(
     new, signals = provenance.describe(trainer, options, splits, built), Signals()
     with starting(trainer, options, splits, new, folder, quiet=not how_to_resume) as begun:
         began, folder = time.monotonic(), begun.folder
-        if begun.is_over():
+        if begun.is_over(rehearsal.last_step if rehearsal else None):
             return Run(folder)
         splits, task = make_readable(begun.splits), partial(begun.task, rehearsal)
         with signals.catching(), begun.recording(signals) as recorder, serving(splits, begun.epochs):

@@ -1,0 +1,1 @@
+"""Sweeps: Ray Tune's domains, searchers and schedulers, over lanes of warm workers."""

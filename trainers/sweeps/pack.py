@@ -1,0 +1,220 @@
+"""One training step of several trials, as one batched model.
+
+Each trial keeps its own model, optimizer and schedule. Their weights are slices of stacked tensors, over which
+`step` is mapped, so only the forward and backward passes are shared.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.datasets.feed import MicroBatch, Share
+from lockstep.datasets.generators import seed_all
+from lockstep.datasets.rows import copied
+from lockstep.datasets.seeds import derive
+from lockstep.trainers import gathering, means
+from lockstep.trainers.buffers import one_row_batch_norm
+from lockstep.trainers.learner import Learner
+from lockstep.trainers.means import Sums
+from lockstep.trainers.network import Network
+from lockstep.trainers.replicas import Wishes
+from lockstep.trainers.stepper import Outcome, correction
+from lockstep.trainers.sweeps.shared_inputs import SharedInputs
+from lockstep.trainers.trainer import overrides
+
+
+class Unpackable(Exception):
+    """Says why. With a `field`, trials that agree in that can still be packed."""
+
+    def __init__(self, reason: str, field: str | None = None) -> None:
+        super().__init__(reason, field)
+        self.reason, self.field = reason, field
+
+
+def check_packable(learner: Learner) -> None:
+    own = set(learner.modules.parameters())
+    [updater, *more] = learner.updaters
+    if more or updater.phase is not None:
+        raise Unpackable("it has several optimizers")
+    if not own.issuperset(updater.parameters):
+        raise Unpackable("its optimizer has parameters outside the model")
+    if not all(parameter.is_contiguous() for parameter in own):
+        raise Unpackable("its weights are not contiguous, as with channels_last")
+    if overrides(learner.trainer, "after_update"):
+        raise Unpackable("after_update may change the model in ways that the pack would not follow")
+    for path, value in learner.stateful.items():
+        if not isinstance(value, nn.Module) and not type(value).__module__.startswith("lockstep."):
+            raise Unpackable(f"step may change the state of self.{path}")
+
+
+class Pack:
+    """The trials that take the next steps together."""
+
+    def __init__(self, lead: Network, learners: Sequence[Learner], device: torch.device) -> None:
+        """`lead` runs `step` for all. It has no optimizer, and its own weights are not used."""
+        self._lead, self._learners, self._device = lead, learners, device
+        self._call = _Call(lead)
+        self._shared: dict[str, Tensor] = {}
+        self._stacks: dict[str, Tensor] = {}
+        self._trained: dict[str, list[Tensor]] = {}
+        states = [_tensors(learner) for learner in learners]
+        for name in _tensors(lead):
+            own = [state[name] for state in states]
+            if any(tensor.requires_grad != own[0].requires_grad for tensor in own):
+                raise Unpackable("its trials train different weights")
+            is_frozen = isinstance(own[0], nn.Parameter) and not own[0].requires_grad
+            if is_frozen and all(torch.equal(tensor, own[0]) for tensor in own):
+                self._shared[name] = own[0]
+                continue
+            stack = torch.stack([tensor.detach() for tensor in own])
+            for tensor, part in zip(own, stack, strict=True):
+                tensor.data = part
+            self._stacks[name] = stack.requires_grad_(own[0].requires_grad)
+            if stack.requires_grad:
+                self._trained[name] = own
+        self._leaves = [self._stacks[name] for name in self._trained]
+        self._gradients = [torch.zeros_like(leaf) for leaf in self._leaves]
+        self._slices = [gradient.unbind() for gradient in self._gradients]
+        self._weights = [weight for own in self._trained.values() for weight in own]
+        self._addresses = list(map(Tensor.data_ptr, self._weights))
+        self._buffers = [buffers for learner in learners for buffers in learner.buffers]
+
+    def verify(self, step: int, share: Share) -> None:
+        """Refuse a step whose gradients would differ from each trial's own, as when it draws other random numbers."""
+        micro_batch, tolerance = share.micro_batches[0], 0.01 if self._lead.trainer.precision == "fp32" else 0.2
+        for buffers in self._buffers:
+            buffers.begin()
+        self._lead.set_step(step)
+        packed = self._backward(step, share, micro_batch._replace(columns=copied(micro_batch.columns)))[0]
+        for buffers in self._buffers:
+            buffers.put_back()
+        for member, learner in enumerate(self._learners):
+            seed_all(derive(learner.trainer.seed, "train", step, micro_batch.number), self._device)
+            with one_row_batch_norm(learner.modules) if share.batch_rows == 1 else nullcontext():
+                loss = _reduced(learner.call("step", copied(micro_batch.columns)), share, micro_batch)[0]
+            own = torch.autograd.grad(loss, [each[member] for each in self._trained.values()], materialize_grads=True)
+            learner.put_buffers_back()
+            gaps = [mine if theirs is None else mine - theirs[member] for mine, theirs in zip(own, packed, strict=True)]
+            if _norm(gaps) > tolerance * _norm(own) + 1e-6:
+                raise Unpackable("its gradients differ under vmap, as they do where it draws other random numbers")
+
+    def train(self, step: int, share: Share, wishes: Sequence[Wishes]) -> list[Outcome]:
+        """Take step number `step`."""
+        if list(map(Tensor.data_ptr, self._weights)) != self._addresses:
+            raise Unpackable("its optimizer replaces the weights in place of writing into them")
+        for buffers in self._buffers:
+            buffers.begin()
+        self._lead.set_step(step)
+        used, parts = [False] * len(self._leaves), []
+        for micro_batch in share.micro_batches:
+            gradients, names, numbers = self._backward(step, share, micro_batch)
+            parts.append((names, numbers))
+            for place, gradient in enumerate(gradients):
+                if gradient is not None:
+                    (Tensor.add_ if used[place] else Tensor.copy_)(self._gradients[place], gradient)
+                    used[place] = True
+            for buffers in self._buffers:
+                buffers.after_micro_batch(micro_batch.number, micro_batch is share.micro_batches[-1])
+
+        size = len(self._learners)
+        checks = [g.view(size, -1).sum(1) for g, has in zip(self._gradients, used, strict=True) if has]
+        sums: list[Sums] = [{} for _ in range(size)]
+        for names, numbers in parts:
+            for own, row in zip(sums, numbers.tolist(), strict=True):
+                for name, (total, count) in zip(names, row, strict=True):
+                    before = own.get(name)
+                    own[name] = (total, count) if before is None else (before[0] + total, before[1] + count)
+        for parameters, slices, has in zip(self._trained.values(), self._slices, used, strict=True):
+            for parameter, gradient in zip(parameters, slices, strict=True):
+                parameter.grad = gradient if has else None
+        losses = [name for name in sums[0] if means.metric_name(name) == "loss"]
+        return [
+            Outcome(self._update(learner, step, share, [own[name] for name in losses], check), own, wish)
+            for learner, own, check, wish in zip(
+                self._learners, sums, torch.stack(checks).sum(0).tolist(), wishes, strict=True
+            )
+        ]
+
+    def _update(self, learner: Learner, step: int, share: Share, terms: list[Any], check: float) -> bool | Tensor:
+        [updater], total = learner.updaters, sum(total for total, _ in terms)
+        scale = correction(share.batch_rows, terms[0][1]) if len(terms) == 1 else 1.0
+        learner.set_step(step + 1)
+        # The check for all trials at once spares each its own, unless its gradients are to be changed.
+        is_plain = scale == 1 and not updater.clip
+        updated = updater.update(math.isfinite(total + check)) if is_plain else updater.apply(scale, total)
+        for buffers in learner.buffers:
+            buffers.end(updated)
+        if learner.follows_updates and updated:
+            learner.after_update(step)
+        return updated
+
+    def _backward(self, step: int, share: Share, micro_batch: MicroBatch) -> tuple[Sequence[Any], list[str], Tensor]:
+        """The gradients, the names of the metrics, and each trial's total and count for each."""
+        trainer = self._lead.trainer
+        names: list[str] = []
+
+        def forward(stacked: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+            tensors = stacked | self._shared
+            outputs = torch.func.functional_call(self._call, tensors, (micro_batch.columns,))
+            if any(tensors[name] is not tensor for name, tensor in stacked.items()):
+                raise Unpackable("its model replaces a buffer in place of writing into it")
+            loss, sums = _reduced(outputs, share, micro_batch)
+            names.extend(sums)
+            numbers = [torch.as_tensor(n, dtype=torch.float64, device=self._device) for p in sums.values() for n in p]
+            return loss, torch.stack(numbers).detach().view(-1, 2)
+
+        seed_all(derive(trainer.seed, "train", step, micro_batch.number), self._device)
+        accumulates = len(share.micro_batches) > 1
+        gathering.sharers.set(Unpackable("it calls ls.gather under accumulation") if accumulates else None)
+        with one_row_batch_norm(self._lead.modules) if share.batch_rows == 1 else nullcontext():
+            losses, numbers = torch.vmap(forward, randomness="same")(self._stacks)
+        gathering.sharers.set(None)
+        return torch.autograd.grad(losses, self._leaves, torch.ones_like(losses), allow_unused=True), names, numbers
+
+
+class _Call(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.parts, self._network = network.modules, network
+
+    def forward(self, batch: Any) -> Any:
+        with SharedInputs():
+            return self._network.call("step", batch)
+
+
+def _tensors(network: Network) -> dict[str, Tensor]:
+    """The parameters and the saved buffers, by their names in `_Call`."""
+    modules, saved = network.modules, network.modules.state_dict(keep_vars=True)
+    named = [*modules.named_parameters(), *((n, b) for n, b in modules.named_buffers() if n in saved)]
+    return {f"parts.{name}": tensor for name, tensor in named}
+
+
+def _reduced(outputs: Any, share: Share, micro_batch: MicroBatch) -> tuple[Tensor, Mapping[str, tuple[Any, Any]]]:
+    """A micro-batch's share of the loss, and the total and the count of each metric, with no tensor read."""
+    sums = means.add_outputs({}, outputs, micro_batch.rows, "step", number=_summed)
+    if micro_batch.padding:
+        means.refuse_bare_loss(outputs, micro_batch.padding)
+    terms: list[Any] = [pair for name, pair in sums.items() if means.metric_name(name) == "loss"]
+    if not terms:
+        raise Unpackable('step returns no "loss"')
+    if len(terms) == 1:
+        return terms[0][0] / share.batch_rows, sums
+    if len(share.micro_batches) > 1:
+        raise Unpackable("its loss has several terms under accumulation")
+    loss: Any = sum(
+        total / (count.where(count > 0, math.inf) if isinstance(count, Tensor) else count or math.inf)
+        for total, count in terms
+    )
+    return loss, sums
+
+
+def _summed(value: Any) -> Any:
+    return value.sum(dtype=torch.float64) if isinstance(value, Tensor) else float(value)
+
+
+def _norm(tensors: Sequence[Tensor]) -> float:
+    return math.hypot(*(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() for tensor in tensors))

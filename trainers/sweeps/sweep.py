@@ -1,0 +1,119 @@
+"""A sweep directory, opened for reading."""
+
+import json
+import os
+import shlex
+from typing import Any
+
+import pyarrow as pa
+
+from lockstep.trainers import record as run_json
+from lockstep.trainers.display import format_path
+from lockstep.trainers.lock import Lock
+from lockstep.trainers.run import Run
+from lockstep.trainers.storage import Folder
+from lockstep.trainers.sweeps.ledger import SweepRecord, Trial, ranked, read_trials
+
+
+class Sweep:
+    """A sweep, finished or still running. Needs no Ray and no user code, and each attribute reads afresh."""
+
+    def __init__(self, dir: str | os.PathLike[str] | Folder) -> None:
+        self.folder = dir if isinstance(dir, Folder) else Folder.at(dir)
+        SweepRecord.read(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Sweep({self.dir!r}, status={self.status!r})"
+
+    @property
+    def dir(self) -> str:
+        """The sweep's directory, as a path or URI."""
+        return str(self.folder)
+
+    @property
+    def status(self) -> str:
+        """One of "running", "finished", "stopped" (by a signal or the time limit), "failed" and "killed"."""
+        if Lock(self.folder).is_held():
+            return "running"
+        status = SweepRecord.read(self.folder).status
+        return "killed" if status == "running" else status
+
+    @property
+    def runs(self) -> list[Run]:
+        """The run of each trial that has one, in order of number."""
+        folders = [self.folder / trial.name for trial in read_trials(self.folder)]
+        return [Run(folder) for folder in folders if (folder / run_json.NAME).is_file]
+
+    @property
+    def best(self) -> Run | None:
+        """The run with the best value of `monitor`; with `repeat`, the best of the setting with the best mean."""
+        return Run(self.folder / lineage[-1].name) if (lineage := self.lineage()) else None
+
+    @property
+    def table(self) -> pa.Table:
+        """A row for each trial, best first. docs/sweeps.md lists the columns."""
+        record, is_live = SweepRecord.read(self.folder), self.status == "running"
+        placed = ranked(read_trials(self.folder), record.monitor)
+        trials = [one.trial for one in placed]
+        names = [*dict.fromkeys([*record.space, *(name for trial in trials for name in trial.values)])]
+        metrics = [*dict.fromkeys([record.monitor.key, *(name for trial in trials for name in trial.metrics)])]
+        columns: dict[str, pa.Array] = {}
+
+        def add(name: str, values: list[Any], kind: pa.DataType | None = None) -> None:
+            while name in columns:
+                name += "_"
+            try:
+                columns[name] = pa.array(values, kind)
+            except (pa.ArrowException, OverflowError):  # A field's values may be of several types.
+                columns[name] = pa.array(map(json.dumps, values), pa.string())
+
+        add("trial", [trial.number for trial in trials], pa.int64())
+        add("status", ["waiting" if t.status == "running" and not is_live else t.status for t in trials], pa.string())
+        for name in names:
+            add(name, [trial.values.get(name) for trial in trials])
+        if record.method["repeat"]:
+            add("setting", [trial.setting for trial in trials], pa.int64())
+            add("mean", [one.mean for one in placed], pa.float64())
+        for name in metrics:
+            add(name, [trial.metrics.get(name) for trial in trials], pa.float64())
+        add("step", [trial.step or 0 for trial in trials], pa.int64())
+        add("epoch", [trial.epoch for trial in trials], pa.float64())
+        if record.method["stopping"] == "pbt":
+            add("parent", [trial.parent and trial.parent["trial"] for trial in trials], pa.int64())
+            add("parent_step", [trial.parent and trial.parent["step"] for trial in trials], pa.int64())
+        add("cause", [trial.cause or None for trial in trials], pa.string())
+        add("dir", [str(self.folder / trial.name) for trial in trials], pa.string())
+        return pa.table(columns)
+
+    @property
+    def command(self) -> str | None:
+        """What trains the winner again: a command line or, for a sweep that was started from Python, a call."""
+        record, lineage = SweepRecord.read(self.folder), self.lineage()
+        if not lineage:
+            return None
+        words, given, where = record.retrain["words"], record.retrain["fields"], format_path(self.dir)
+        if len(lineage) > 1 and words:
+            return shlex.join([*words["program"], "replay", *words["arguments"], f"sweep={where}"])
+        if len(lineage) > 1:
+            return f"ls.replay({record.trainer}({_keywords(given)}), {where!r})"
+        values = lineage[0].values
+        if words:
+            typed = [f"{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in values.items()]
+            return shlex.join([*words["program"], *["train"] * words["names_train"], *words["arguments"], *typed])
+        run = Run(self.folder / lineage[0].name).fields
+        fields = given | {name: run[name] for name in dict.fromkeys(name.partition(".")[0] for name in values)}
+        workers = f", workers={record.workers}" * (record.workers > 1)
+        return f"ls.fit({record.trainer}({_keywords(fields)}){workers})"
+
+    def lineage(self) -> list[Trial]:
+        """The winner, after the trials that population-based training made it from."""
+        trials = read_trials(self.folder)
+        placed = ranked(trials, SweepRecord.read(self.folder).monitor)
+        line = [placed[0].trial] if placed and placed[0].mean is not None else []
+        while line and line[0].parent:
+            line.insert(0, trials[line[0].parent["trial"]])
+        return line
+
+
+def _keywords(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in fields.items())
