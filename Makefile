@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference
+.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference benchmark-sweeps
 
 run: $(VENV)/example.installed
 	$(BIN)/python run.py $(ARGS)
@@ -27,6 +27,10 @@ benchmark-trainers: $(VENV)/benchmark.installed
 
 benchmark-inference: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/compare_inference.py $(ARGS)
+
+benchmark-sweeps: $(VENV)/benchmark.installed
+	$(BIN)/python benchmarks/compare_sweeps.py $(ARGS)
+	$(BIN)/python benchmarks/sweep_overhead.py
 
 setup: $(VENV)/example.installed $(VENV)/dev.installed
 

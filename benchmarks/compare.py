@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from models import MODELS
 
 HERE = Path(__file__).absolute().parent
+SOURCE = Path("/usr/share/datasets/fashion-mnist")
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
 
 
@@ -54,6 +55,8 @@ class Result(NamedTuple):
 
 def write_parquet(source, model, data):
     """Fashion-MNIST (Zalando Research, MIT licence) in files of 10,000 rows."""
+    if not source.is_dir():
+        sys.exit(f"There is no {source}. Install Debian's dataset-fashion-mnist, or give --source.")
     for split, prefix in (("train", "train"), ("val", "t10k")):
         images = gzip.decompress((source / f"{prefix}-images-idx3-ubyte.gz").read_bytes())
         labels = gzip.decompress((source / f"{prefix}-labels-idx1-ubyte.gz").read_bytes())
@@ -66,20 +69,26 @@ def write_parquet(source, model, data):
             pq.write_table(table.slice(start, 10_000), data / split / f"{start:05d}.parquet")
 
 
+def run(arguments, model, device, data, out):
+    """When a contestant's process began, and how long it took."""
+    settings = {"DATA": data, "OUT": out, "MODEL": model, "DEVICE": device}
+    environment = os.environ | {f"BENCHMARK_{name}": str(value) for name, value in settings.items()}
+    environment["PYTHONPATH"] = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment["LOCKSTEP_CACHE"] = f"{out}/cache"
+    log = Path(out, "output")
+    with log.open("w") as output:
+        began = time.time()
+        command = [sys.executable, *arguments.split()]
+        done = subprocess.run(command, cwd=HERE, env=environment, stdout=output, stderr=output, timeout=1800)
+        whole = time.time() - began
+    if done.returncode:
+        sys.exit(f"{arguments} failed:\n{log.read_text()[-4000:]}")
+    return began, whole
+
+
 def measure(contestant, model, device, data):
     with tempfile.TemporaryDirectory() as out:
-        settings = {"DATA": data, "OUT": out, "MODEL": model, "DEVICE": device}
-        environment = os.environ | {f"BENCHMARK_{name}": str(value) for name, value in settings.items()}
-        environment["PYTHONPATH"] = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
-        environment["LOCKSTEP_CACHE"] = f"{out}/cache"
-        log = Path(out, "output")
-        with log.open("w") as output:
-            began = time.time()
-            command = [sys.executable, *contestant.arguments.split()]
-            done = subprocess.run(command, cwd=HERE, env=environment, stdout=output, stderr=output, timeout=900)
-            whole = time.time() - began
-        if done.returncode:
-            sys.exit(f"{contestant.title} failed:\n{log.read_text()[-4000:]}")
+        began, whole = run(contestant.arguments, model, device, data, out)
         epochs = [json.loads(line) for line in Path(out, "epochs.jsonl").read_text().splitlines()]
         first_step = Path(out, "first-step").stat().st_mtime - began
     steady = median(b["time"] - a["time"] for a, b in pairwise(epochs))
@@ -109,10 +118,8 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["mlp", "cnn"])
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--source", type=Path, default=SOURCE)
     options = parser.parse_args()
-    if not options.source.is_dir():
-        sys.exit(f"There is no {options.source}. Install Debian's dataset-fashion-mnist, or give --source.")
 
     names = [name for name in options.only if options.device in CONTESTANTS[name].devices]
     for model in options.models:

@@ -17,10 +17,17 @@ class Images(nn.Module):
 
 
 class MLP(Images):
+    widths = 256, 128
+
     def __init__(self):
         super().__init__()
-        hidden = [nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()]
-        self.layers = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
+        first, second = self.widths
+        hidden = [nn.Linear(784, first), nn.ReLU(), nn.Linear(first, second), nn.ReLU()]
+        self.layers = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(second, 10))
+
+
+class SmallMLP(MLP):
+    widths = 32, 32
 
 
 class CNN(Images):
@@ -86,4 +93,4 @@ class GPT2(nn.Module):
         return self.layers(tokens.long()).logits.flatten(0, 1)
 
 
-MODELS = {"mlp": MLP, "cnn": CNN, "resnet": ResNet, "gpt2": GPT2}
+MODELS = {"mlp": MLP, "small": SmallMLP, "cnn": CNN, "resnet": ResNet, "gpt2": GPT2}
