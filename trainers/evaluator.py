@@ -47,6 +47,8 @@ class Evaluator:
         self._network, self._trainer = network, network.trainer
         self._feeds, self._group, self._stop_requested = feeds, group, stop_requested
         self._in_batches = False
+        self.known: dict[str, means.Sums] = {}
+        """What the next pass over a set comes to, if a pack has worked it out."""
         own_step = overrides(self._trainer, "eval_step")
         self._phases = [updater for updater in network.updaters if updater.phase is not None and not own_step]
 
@@ -54,10 +56,10 @@ class Evaluator:
         """With `most`, each rank takes only so many micro-batches of each set."""
         verdict = Verdict()
         for split in self._feeds:
-            sums: means.Sums = {}
+            sums = self.known.pop(split, {})
             pool, stopped, gathers = Pool(self._group), False, False
             try:
-                stopped = not self._pass_over(split, sums, pool, watcher, most)
+                stopped = not sums and not self._pass_over(split, sums, pool, watcher, most)
             except gathering.NeedsWholeBatches:
                 gathers = True
             except Exception as error:

@@ -1,11 +1,16 @@
 """torch's fused optimizer kernels, and a short way to call Adam's."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim import optimizer as torch_optimizer
+
+_MOMENTS = itemgetter("exp_avg", "exp_avg_sq", "step")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+"""On a CPU, a number would be made into a tensor for each count of steps."""
 
 
 def fuse(optimizer: Optimizer, device: torch.device) -> bool:
@@ -44,20 +49,17 @@ class Shortcut:
     def __call__(self, skip: Tensor | None) -> None:
         """A fused optimizer leaves everything as it is where `skip` holds 1."""
         optimizer = self._optimizer
-        groups = optimizer.param_groups if self._applies else []
-        used = [[parameter for parameter in group["params"] if parameter.grad is not None] for group in groups]
-        states: list[list[Any]] = [[optimizer.state.get(parameter) for parameter in some] for some in used]
-        if not self._applies or not all(some and all(some) for some in states):  # torch makes missing state.
+        calls = self._calls() if self._applies else None
+        if calls is None:
             if skip is not None:
                 optimizer.found_inf = skip  # type: ignore[attr-defined]
             optimizer.step()
             if self._applies is None:
                 self._applies = _is_plain_fused_adam(optimizer)
             return
-        for group, parameters, own in zip(groups, used, states, strict=True):
+        for group, (parameters, averages, squares, steps) in zip(optimizer.param_groups, calls, strict=True):
             kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-            averages, squares, steps = ([state[key] for state in own] for key in ("exp_avg", "exp_avg_sq", "step"))
-            torch._foreach_add_(steps, 1)
+            torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
             kernel(
                 *(parameters, [parameter.grad for parameter in parameters], averages, squares, [], steps),
                 lr=group["lr"],
@@ -71,6 +73,17 @@ class Shortcut:
             )
             if skip is not None:
                 torch._foreach_sub_(steps, [skip] * len(steps))
+
+    def _calls(self) -> list[tuple[list[Tensor], ...]] | None:
+        """For each group, the parameters that have gradients and their state. None if torch has yet to make some."""
+        calls, known = [], self._optimizer.state
+        for group in self._optimizer.param_groups:
+            used = [parameter for parameter in group["params"] if parameter.grad is not None]
+            states: list[Any] = list(map(known.get, used))
+            if not states or not all(states):
+                return None
+            calls.append((used, *map(list, zip(*map(_MOMENTS, states), strict=True))))
+        return calls
 
 
 def _is_plain_fused_adam(optimizer: Optimizer) -> bool:

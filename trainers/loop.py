@@ -105,7 +105,7 @@ class Loop:
             self._restore(task.resume) if task.resume else Standing(self._total, owes_evaluation=self._first_eval == 0)
         )
         evaluated = {name: feed for name, feed in feeds.items() if name != "train"}
-        self._evaluator = Evaluator(self.learner, evaluated, group, rank.link.stop_requested)
+        self.evaluator = Evaluator(self.learner, evaluated, group, rank.link.stop_requested)
         self._reporter = Reporter(self.learner, self.standing, self._hooks, group, rank.link)
         self.watches_steps = self._hooks.watch("after_step")
         self.stopped = False
@@ -151,6 +151,12 @@ class Loop:
     @property
     def has_steps(self) -> bool:
         return not self.stopped and not self._is_at_end
+
+    @property
+    def needs_only_means(self) -> bool:
+        """Whether the coming step ends with an evaluation, of the weights as they are, that no hook looks into."""
+        is_due = self.standing.step + 1 == self._evaluate_at
+        return is_due and not self.learner.average and not self._hooks.watch("after_eval_batch")
 
     def wishes(self, now: float) -> Wishes:
         """Before each step."""
@@ -208,9 +214,9 @@ class Loop:
     def _try_evaluating(self) -> None:
         """So that a fault shows now. A summary may fail for want of rows, so a whole evaluation must confirm it."""
         with self.learner.evaluating(), warnings.catch_warnings(action="ignore"):  # Metrics warn of too few rows.
-            if self._group.any(bool(self._evaluator.run(self._monitor, most=1).failure)):
+            if self._group.any(bool(self.evaluator.run(self._monitor, most=1).failure)):
                 self.learner.check_shapes()
-                self._raise_together(self._evaluator.run(self._monitor))
+                self._raise_together(self.evaluator.run(self._monitor))
 
     def _evaluate_and_save(self, stop: bool) -> bool:
         """Says whether the run is to stop. If so, the evaluation is left for the next start."""
@@ -242,7 +248,7 @@ class Loop:
         undo = hooks.undo_point()
         watcher = (lambda *seen: hooks.call("after_eval_batch", *seen)) if hooks.watch("after_eval_batch") else None
         with self.learner.evaluating():
-            verdict = self._evaluator.run(self._monitor, watcher, rehearsal.eval_micro_batches if rehearsal else None)
+            verdict = self.evaluator.run(self._monitor, watcher, rehearsal.eval_micro_batches if rehearsal else None)
             try:
                 if verdict.is_whole:
                     hooks.call("after_evaluation", dict(verdict.metrics))

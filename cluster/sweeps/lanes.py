@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
@@ -20,7 +19,7 @@ from lockstep.cluster.placement import Placement
 from lockstep.cluster.sweeps.lane import Lane, Plan
 from lockstep.cluster.sweeps.messages import Assignment
 from lockstep.cluster.sweeps.stock import Stock
-from lockstep.datasets import forks
+from lockstep.datasets import forks, importing
 from lockstep.datasets.feed import Here
 from lockstep.datasets.threads import cores
 from lockstep.trainers.display import printing_to
@@ -34,7 +33,7 @@ def open_lanes(plan: Plan, launcher: Launcher, most: int, first: Stock) -> tuple
     lanes: list[Handle]
     if local and local.workers == 1 and _can_fork(plan, first):
         count = min(most, cores())
-        import_module("torch._dynamo")  # Every optimizer does, which takes seconds.
+        importing.quickly("torch._dynamo")  # Every optimizer does, which takes seconds.
         lanes, where = [Forked(plan, max(1, cores() // count)) for _ in range(count)], "in forks of this process"
         placement = local
     else:

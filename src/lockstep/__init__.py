@@ -1,7 +1,8 @@
 """PyTorch training on Ray, with the same result on any number of workers and after any crash."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from lockstep.datasets import importing
 
 if TYPE_CHECKING:
     from lockstep.checking import check as check
@@ -94,7 +95,7 @@ __all__ = [*_HOMES, "schedules"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
-    module = import_module(f"lockstep.{_HOMES.get(name, 'trainers.schedules')}")
+    module = importing.quickly(f"lockstep.{_HOMES.get(name, 'trainers.schedules')}")
     globals()[name] = value = getattr(module, name) if name in _HOMES else module
     return value
 

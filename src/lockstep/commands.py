@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from lockstep.datasets import importing
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.options import OPTIONS, Options
 from lockstep.trainers.pointers import Pointer
@@ -87,6 +88,7 @@ class Sweep(Settings):
     def run(self, job: Job) -> None:
         if job.stages:
             raise Refused("A sweep varies one run, and this script trains in stages. Call ls.sweep for one of them.")
+        importing.quickly("lockstep.sweeping")
         from lockstep.cluster.sweeps.space import stand_ins
         from lockstep.sweeping import run_sweep
 

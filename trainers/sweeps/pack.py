@@ -5,14 +5,14 @@ Each trial keeps its own model, optimizer and schedule. Their weights are slices
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lockstep.datasets.feed import MicroBatch, Share
+from lockstep.datasets.feed import Feed, MicroBatch, Share
 from lockstep.datasets.generators import seed_all
 from lockstep.datasets.rows import copied
 from lockstep.datasets.seeds import derive
@@ -21,10 +21,14 @@ from lockstep.trainers.buffers import one_row_batch_norm
 from lockstep.trainers.learner import Learner
 from lockstep.trainers.means import Sums
 from lockstep.trainers.network import Network
+from lockstep.trainers.pools import Collect, Score
 from lockstep.trainers.replicas import Wishes
 from lockstep.trainers.stepper import Outcome, correction
-from lockstep.trainers.sweeps.shared_inputs import SharedInputs
+from lockstep.trainers.sweeps.layouts import RowsLast
 from lockstep.trainers.trainer import overrides
+
+_Numbers = tuple[list[str], Tensor]
+"""The names of the metrics, and a row for each trial with the total and the count of each."""
 
 
 class Unpackable(Exception):
@@ -57,7 +61,6 @@ class Pack:
     def __init__(self, lead: Network, learners: Sequence[Learner], device: torch.device) -> None:
         """`lead` runs `step` for all. It has no optimizer, and its own weights are not used."""
         self._lead, self._learners, self._device = lead, learners, device
-        self._call = _Call(lead)
         self._shared: dict[str, Tensor] = {}
         self._stacks: dict[str, Tensor] = {}
         self._trained: dict[str, list[Tensor]] = {}
@@ -76,6 +79,14 @@ class Pack:
             self._stacks[name] = stack.requires_grad_(own[0].requires_grad)
             if stack.requires_grad:
                 self._trained[name] = own
+        names = {tensor: name for name, tensor in _tensors(lead).items()}
+        self._places = [
+            (holder, key, names[tensor])
+            for module in lead.modules.modules()
+            for holder in (module._parameters, module._buffers)
+            for key, tensor in holder.items()
+            if tensor is not None and tensor in names
+        ]
         self._leaves = [self._stacks[name] for name in self._trained]
         self._gradients = [torch.zeros_like(leaf) for leaf in self._leaves]
         self._slices = [gradient.unbind() for gradient in self._gradients]
@@ -95,7 +106,7 @@ class Pack:
         for member, learner in enumerate(self._learners):
             seed_all(derive(learner.trainer.seed, "train", step, micro_batch.number), self._device)
             with one_row_batch_norm(learner.modules) if share.batch_rows == 1 else nullcontext():
-                loss = _reduced(learner.call("step", copied(micro_batch.columns)), share, micro_batch)[0]
+                loss = _loss(_sums(learner.call("step", copied(micro_batch.columns)), micro_batch), share)
             own = torch.autograd.grad(loss, [each[member] for each in self._trained.values()], materialize_grads=True)
             learner.put_buffers_back()
             gaps = [mine if theirs is None else mine - theirs[member] for mine, theirs in zip(own, packed, strict=True)]
@@ -111,8 +122,8 @@ class Pack:
         self._lead.set_step(step)
         used, parts = [False] * len(self._leaves), []
         for micro_batch in share.micro_batches:
-            gradients, names, numbers = self._backward(step, share, micro_batch)
-            parts.append((names, numbers))
+            gradients, numbers = self._backward(step, share, micro_batch)
+            parts.append(numbers)
             for place, gradient in enumerate(gradients):
                 if gradient is not None:
                     (Tensor.add_ if used[place] else Tensor.copy_)(self._gradients[place], gradient)
@@ -120,14 +131,8 @@ class Pack:
             for buffers in self._buffers:
                 buffers.after_micro_batch(micro_batch.number, micro_batch is share.micro_batches[-1])
 
-        size = len(self._learners)
-        checks = [g.view(size, -1).sum(1) for g, has in zip(self._gradients, used, strict=True) if has]
-        sums: list[Sums] = [{} for _ in range(size)]
-        for names, numbers in parts:
-            for own, row in zip(sums, numbers.tolist(), strict=True):
-                for name, (total, count) in zip(names, row, strict=True):
-                    before = own.get(name)
-                    own[name] = (total, count) if before is None else (before[0] + total, before[1] + count)
+        checks = [g.view(len(g), -1).sum(1) for g, has in zip(self._gradients, used, strict=True) if has]
+        sums = self._added(parts)
         for parameters, slices, has in zip(self._trained.values(), self._slices, used, strict=True):
             for parameter, gradient in zip(parameters, slices, strict=True):
                 parameter.grad = gradient if has else None
@@ -138,6 +143,29 @@ class Pack:
                 self._learners, sums, torch.stack(checks).sum(0).tolist(), wishes, strict=True
             )
         ]
+
+    def evaluate(self, split: str, feed: Feed, stop_requested: Callable[[], bool]) -> list[Sums]:
+        """What each trial's pass over a set comes to. It is empty for those that must make their own."""
+        lead, parts = self._lead, []
+        lead.set_step(self._learners[0].trainer.progress.step)
+        for buffers in self._buffers:
+            buffers.begin()
+        gathering.sharers.set(Unpackable("it calls ls.gather"))
+        with lead.evaluating(), closing(feed.once()) as micro_batches:
+            try:
+                for micro_batch in micro_batches:
+                    if stop_requested():
+                        raise Unpackable("it is to stop")
+                    seed_all(derive(lead.trainer.seed, f"evaluate {split}", micro_batch.number), self._device)
+                    try:
+                        parts.append(self._mapped("eval_step", micro_batch, None)[1])
+                    finally:
+                        for buffers in self._buffers:
+                            buffers.put_back()
+            except Exception:
+                parts = []
+        gathering.sharers.set(None)
+        return self._added(parts)
 
     def _update(self, learner: Learner, step: int, share: Share, terms: list[Any], check: float) -> bool | Tensor:
         [updater], total = learner.updaters, sum(total for total, _ in terms)
@@ -152,64 +180,88 @@ class Pack:
             learner.after_update(step)
         return updated
 
-    def _backward(self, step: int, share: Share, micro_batch: MicroBatch) -> tuple[Sequence[Any], list[str], Tensor]:
-        """The gradients, the names of the metrics, and each trial's total and count for each."""
-        trainer = self._lead.trainer
-        names: list[str] = []
-
-        def forward(stacked: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-            tensors = stacked | self._shared
-            outputs = torch.func.functional_call(self._call, tensors, (micro_batch.columns,))
-            if any(tensors[name] is not tensor for name, tensor in stacked.items()):
-                raise Unpackable("its model replaces a buffer in place of writing into it")
-            loss, sums = _reduced(outputs, share, micro_batch)
-            names.extend(sums)
-            numbers = [torch.as_tensor(n, dtype=torch.float64, device=self._device) for p in sums.values() for n in p]
-            return loss, torch.stack(numbers).detach().view(-1, 2)
-
-        seed_all(derive(trainer.seed, "train", step, micro_batch.number), self._device)
+    def _backward(self, step: int, share: Share, micro_batch: MicroBatch) -> tuple[Sequence[Any], _Numbers]:
+        """The gradients, and what the metrics come to."""
+        seed_all(derive(self._lead.trainer.seed, "train", step, micro_batch.number), self._device)
         accumulates = len(share.micro_batches) > 1
         gathering.sharers.set(Unpackable("it calls ls.gather under accumulation") if accumulates else None)
         with one_row_batch_norm(self._lead.modules) if share.batch_rows == 1 else nullcontext():
-            losses, numbers = torch.vmap(forward, randomness="same")(self._stacks)
+            losses, numbers = self._mapped("step", micro_batch, share)
         gathering.sharers.set(None)
-        return torch.autograd.grad(losses, self._leaves, torch.ones_like(losses), allow_unused=True), names, numbers
+        return torch.autograd.grad(losses, self._leaves, torch.ones_like(losses), allow_unused=True), numbers
 
+    def _mapped(self, method: str, micro_batch: MicroBatch, share: Share | None) -> tuple[Tensor, _Numbers]:
+        """One forward pass of all. With a `share`, it also gives each trial's loss."""
+        names: list[str] = []
 
-class _Call(nn.Module):
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.parts, self._network = network.modules, network
+        def forward(*stacked: Tensor) -> tuple[Tensor, Tensor]:
+            with self._lead_holding(stacked), RowsLast():
+                outputs = self._lead.call(method, micro_batch.columns)
+            if not share and any(isinstance(value, Collect | Score) for value in outputs.values()):
+                raise Unpackable("it collects values")
+            sums = _sums(outputs, micro_batch)
+            names.extend(sums)
+            numbers = torch.stack(
+                [torch.as_tensor(n, dtype=torch.float64, device=self._device) for pair in sums.values() for n in pair]
+            ).detach()
+            return _loss(sums, share) if share else numbers, numbers
 
-    def forward(self, batch: Any) -> Any:
-        with SharedInputs():
-            return self._network.call("step", batch)
+        losses, numbers = torch.vmap(forward, randomness="same")(*self._stacks.values())
+        return losses, (names, numbers)
+
+    def _added(self, parts: Iterable[_Numbers]) -> list[Sums]:
+        sums: list[Sums] = [{} for _ in self._learners]
+        for names, numbers in parts:
+            for own, row in zip(sums, numbers.tolist(), strict=True):
+                for name, total, count in zip(names, row[::2], row[1::2], strict=True):
+                    before = own.get(name)
+                    own[name] = (total, count) if before is None else (before[0] + total, before[1] + count)
+        return sums
+
+    @contextmanager
+    def _lead_holding(self, stacked: Sequence[Tensor]) -> Iterator[None]:
+        """What `torch.func.functional_call` does, less its search for each tensor's place at every step."""
+        tensors = dict(zip(self._stacks, stacked, strict=True)) | self._shared
+        places: list[Any] = self._places
+        own = [holder[key] for holder, key, _ in places]
+        for holder, key, name in places:
+            holder[key] = tensors[name]
+        try:
+            yield
+            if any(holder[key] is not tensors[name] for holder, key, name in places):
+                raise Unpackable("its model replaces a buffer in place of writing into it")
+        finally:
+            for (holder, key, _), tensor in zip(places, own, strict=True):
+                holder[key] = tensor
 
 
 def _tensors(network: Network) -> dict[str, Tensor]:
-    """The parameters and the saved buffers, by their names in `_Call`."""
+    """The parameters and the saved buffers, with one name for each that is tied."""
     modules, saved = network.modules, network.modules.state_dict(keep_vars=True)
-    named = [*modules.named_parameters(), *((n, b) for n, b in modules.named_buffers() if n in saved)]
-    return {f"parts.{name}": tensor for name, tensor in named}
+    return dict(modules.named_parameters()) | {name: b for name, b in modules.named_buffers() if name in saved}
 
 
-def _reduced(outputs: Any, share: Share, micro_batch: MicroBatch) -> tuple[Tensor, Mapping[str, tuple[Any, Any]]]:
-    """A micro-batch's share of the loss, and the total and the count of each metric, with no tensor read."""
+def _sums(outputs: Any, micro_batch: MicroBatch) -> Sums:
+    """The total and the count of each metric, with their gradients and with no tensor read."""
     sums = means.add_outputs({}, outputs, micro_batch.rows, "step", number=_summed)
     if micro_batch.padding:
         means.refuse_bare_loss(outputs, micro_batch.padding)
+    return sums
+
+
+def _loss(sums: Sums, share: Share) -> Any:
+    """A micro-batch's share of it."""
     terms: list[Any] = [pair for name, pair in sums.items() if means.metric_name(name) == "loss"]
     if not terms:
         raise Unpackable('step returns no "loss"')
     if len(terms) == 1:
-        return terms[0][0] / share.batch_rows, sums
+        return terms[0][0] / share.batch_rows
     if len(share.micro_batches) > 1:
         raise Unpackable("its loss has several terms under accumulation")
-    loss: Any = sum(
+    return sum(
         total / (count.where(count > 0, math.inf) if isinstance(count, Tensor) else count or math.inf)
         for total, count in terms
     )
-    return loss, sums
 
 
 def _summed(value: Any) -> Any:

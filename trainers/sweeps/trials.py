@@ -181,12 +181,12 @@ class _Together:
             self._settle(list(self._loops))
             if self._loops:
                 stack.enter_context(watching(lead, self._read_by("step")))
-                self._train(network, feeds["train"], progress)
+                self._train(network, feeds, progress)
 
-    def _train(self, network: Network, feed: Feed, progress: Progress) -> None:
+    def _train(self, network: Network, feeds: Mapping[str, Feed], progress: Progress) -> None:
         step = min(loop.standing.step for loop in self._loops.values())
         packed: dict[int, Loop] = {}
-        with closing(feed.steps(progress.order, step, progress.total_steps)) as shares:
+        with closing(feeds["train"].steps(progress.order, step, progress.total_steps)) as shares:
             while self._loops:
                 before = time.perf_counter()
                 with self._sharing():
@@ -200,6 +200,11 @@ class _Together:
                         packed = present
                     wishes = [loop.wishes(now) for loop in present.values()]
                     outcomes = pack.train(step, share, wishes) if present else []
+                    if present and all(loop.needs_only_means for loop in present.values()):
+                        for split in feeds.keys() - {"train"}:
+                            sums = pack.evaluate(split, feeds[split], self._rank.link.stop_requested)
+                            for loop, own in zip(present.values(), sums, strict=True):
+                                loop.evaluator.known[split] = own
                 step, due = step + 1, []
                 for (trial, loop), outcome in zip(present.items(), outcomes, strict=True):
                     try:
