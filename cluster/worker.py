@@ -52,13 +52,16 @@ def serve(mailbox: Any) -> None:
         mail.Hello(rank, runtime.get_node_id(), runtime.current_actor, listener.getsockname()[:2] if listener else None)
     )
 
+    jobs = 0
     while begin := link.begin.get():
         try:
             with printing_to(lambda line: link.send(mail.Printed(rank, line))), ray_internals.lean_data():
                 logging.getLogger("ray.data").setLevel(logging.ERROR)
-                job: Job = ray.get(begin.job)
                 if link.group:
                     gc.collect()  # DDP keeps the last job's model in a cycle of references.
+                if (jobs := jobs + 1) == 2:
+                    gc.freeze()  # Later collections need not walk what the first job imported.
+                job: Job = ray.get(begin.job)
                 link.group = link.group or _join_group(job, begin, rank, address, listener)
                 link.send(mail.Done(_run(job, link.group, link)))
         except BaseException as error:

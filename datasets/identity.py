@@ -19,6 +19,7 @@ import torch
 
 from lockstep.datasets import parcels
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FAST")
 _WRAPPERS = (staticmethod, classmethod, type(cache(len)))
@@ -37,7 +38,7 @@ def digest(value: Any) -> str | None:
 
 def is_installed(path: str) -> bool:
     """Whether a module's file is part of Python or of a package, and not the user's own."""
-    return "-packages/" in path or path.startswith(sysconfig.get_path("stdlib"))
+    return "-packages/" in path or path.startswith(_STANDARD_LIBRARY)
 
 
 class _Digester(pickle.Pickler):

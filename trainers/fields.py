@@ -76,6 +76,7 @@ def _adapter_of(kind: Any, _: str) -> TypeAdapter[Any]:
     return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True))
 
 
+@lru_cache(maxsize=1024)
 def own_field_names(cls: type) -> list[str]:
     """The fields that the body of a class declares."""
     return [
