@@ -18,6 +18,8 @@ from lockstep.trainers import checkpoints, codec, record
 from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.pointers import Pointer
 from lockstep.trainers.run import Run
+from lockstep.trainers.sweeps import ledger
+from lockstep.trainers.sweeps.sweep import Sweep
 
 NOTES = "lockstep.json"
 """Where an export has what is needed to prepare its inputs."""
@@ -59,7 +61,7 @@ class WeightsFile:
 
 
 def find(pointer: Pointer, *, latest: bool = False) -> Checkpoint | WeightsFile:
-    """A run stands for its best checkpoint, unless it has none or the latest is asked for."""
+    """A sweep stands for its winner, and a run for its best checkpoint, unless it has none or `latest` is set."""
     names = {} if pointer.folder.is_file else pointer.folder.entries()
     if checkpoints.MANIFEST in names or codec.TREE in names:
         return Checkpoint(pointer.folder)
@@ -68,6 +70,10 @@ def find(pointer: Pointer, *, latest: bool = False) -> Checkpoint | WeightsFile:
         if checkpoint := (not latest and run.best) or run.latest:
             return checkpoint
         raise Refused(f"The run {pointer} has no checkpoint.")
+    if ledger.NAME in names:
+        if winner := Sweep(pointer.folder).best:
+            return find(Pointer.to(winner), latest=latest)
+        raise Refused(f"No trial of the sweep {pointer} has a value, so there is no winner.")
     if pointer.folder.is_file or codec.MODEL in names:
         return WeightsFile(pointer)
     if runs := [

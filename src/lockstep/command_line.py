@@ -110,6 +110,8 @@ def _swept(
         whole = name.partition(".")[0]
         if whole in fields and whole in own:
             raise Refused(f"{whole} is both a field and a setting of sweep. Set the field in a job file, or rename it.")
+        if name == "workers" and "," in text:
+            raise Refused("A sweep varies only fields. Give one number of workers for all trials.")
         space.pop(name, None)
         field = fields.get(name, Field(name, Any, None))
         if whole in fields and (axis := notation.parse(text, field)):

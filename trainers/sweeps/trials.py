@@ -72,25 +72,25 @@ class Trials:
 
     def run(self, rank: Rank) -> Unpackable | None:
         """`rank.trainer` is the one that built the data."""
-        with _as_in(rank.trainer, self.members[0].changes):
-            turns = _Turns(rank)
-            if len(self.members) == 1:
-                self._alone(rank, turns)
+        turns, first = _Turns(rank), self.members[0]
+        trainers = [with_changes(rank.trainer, member.changes) for member in self.members]
+        with _as_in(rank.trainer, first.changes):
+            if len(trainers) == 1:
+                self._alone(replace(rank, trainer=trainers[0], link=turns.link(first.trial)), turns)
                 return None
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    _Together(self, rank, turns).run()
+                    _Together(self, rank, turns).run(trainers)
             except Unpackable as why:
                 return Unpackable(why.reason, why.field)
             return None
 
     def _alone(self, rank: Rank, turns: "_Turns") -> None:
         [member] = self.members
-        own = replace(rank, trainer=with_changes(rank.trainer, member.changes), link=turns.link(member.trial))
         result: Any
         try:
-            result = member.training.run(own, lambda: bool(turns.ask([member.trial])))
+            result = member.training.run(rank, lambda: bool(turns.ask([member.trial])))
         except Diverged as error:
             if rank.group.size > 1:  # The others may be waiting for this rank.
                 raise
@@ -158,9 +158,9 @@ class _Together:
         self._loops: dict[int, Loop] = {}
         self._misread: Unpackable | None = None
 
-    def run(self) -> None:
+    def run(self, trainers: list[Trainer]) -> None:
         rank, members = self._rank, self._task.members
-        lead, *trainers = [with_changes(rank.trainer, member.changes) for member in (members[0], *members)]
+        lead = with_changes(trainers[0], {})
         order, total = plan(lead, rank.splits["train"])
         progress = Progress(0, total, order)
         with ExitStack() as stack:

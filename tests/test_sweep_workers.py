@@ -1,0 +1,77 @@
+"""Sweeps on a Ray cluster of 4 CPUs."""
+
+import os
+import signal
+import time
+
+import pytest
+import ray
+from sweeps import RATES, Four, assert_same_sweep, column, note, notes, once, sweep
+from toys import assert_same_run, here
+
+import lockstep as ls
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+class Watched(Four):
+    dropout = 0.1
+    micro_batch = 6
+
+    def build_data(self):
+        note("builds")
+        return super().build_data()
+
+    def build_model(self):
+        note("processes", os.getpid())
+        return super().build_model()
+
+
+def assert_all_free():
+    deadline = time.monotonic() + 20
+    while ray.available_resources().get("CPU") != 4:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_stopped_two_worker_trials_free_both_workers_for_the_next(capsys):
+    assert_all_free()
+    result = sweep(Watched(), {"lr": RATES}, workers=2)
+    assert "2 at a time, each on 2 CPU workers, on the Ray cluster" in capsys.readouterr().out
+    assert len(set(notes("processes"))) == 4 and len(notes("builds")) == 1
+    assert column(result, "status").count("stopped") > 4
+    expected = here(ls.sweep, Watched(), {"lr": RATES})
+    assert_same_sweep(result, expected)
+    for run, other in zip(result.runs, expected.runs, strict=True):
+        assert_same_run(run, other, 1e-10)
+    assert_all_free()
+
+
+def test_a_lost_worker_and_an_error_on_one_rank():
+    class Faulty(Watched):
+        def step(self, model, batch):
+            if self.progress.step == 12 and self.lr == 0.1 and once("killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self.progress.step == 2 and self.lr == 0.2 and once("raised"):
+                raise ValueError("on one rank")
+            return super().step(model, batch)
+
+    space = {"lr": [0.1, 0.2, 0.05]}
+    result = sweep(Faulty(), space, workers=2, stopping=None)
+    assert column(result, "cause") == [None, "ValueError: on one rank", None] and os.path.exists("killed")
+    assert_same_run(result.runs[0], here(ls.fit, Watched(lr=0.1), keep=1), 1e-10)
+
+
+def test_packs_and_a_population_take_only_the_room_that_other_jobs_leave(capsys):
+    assert_all_free()
+    other = ray.util.placement_group([{"CPU": 2}])
+    ray.get(other.ready())
+    while ray.available_resources().get("CPU") != 2:
+        time.sleep(0.05)
+    try:
+        result = sweep(Watched(), {"lr": "1e-4..0.3"}, 6, stopping="pbt", pack=3)
+    finally:
+        ray.util.remove_placement_group(other)
+    output = capsys.readouterr().out
+    assert "2 at a time" in output and "unpacked" not in output
+    assert_same_sweep(result, here(ls.sweep, Watched(), {"lr": "1e-4..0.3"}, 6, stopping="pbt"))
