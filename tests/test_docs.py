@@ -7,6 +7,7 @@ from scripts import ROOT, Script, write
 
 import lockstep as ls
 from lockstep.trainers.options import OPTIONS
+from lockstep.trainers.sweeps.settings import SETTINGS
 from lockstep.trainers.trainer import Trainer, trainer_fields
 
 EXAMPLES = [
@@ -19,6 +20,11 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_the_example_runs(code):
     assert "Warning" not in Script(write("example.py", code)).finish()
+
+
+def test_every_setting_of_a_sweep_has_a_row():
+    section = (ROOT / "docs/sweeps.md").read_text().partition("## Settings")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == list(SETTINGS)
 
 
 @pytest.mark.parametrize(("page", "names"), [("trainer.md", trainer_fields(Trainer)), ("running.md", OPTIONS)])

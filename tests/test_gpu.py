@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from samples import Drawn, toy, toy_files
+from sweeps import RATES, Four, assert_same_sweep
 from test_custom_steps import Scored
 from test_few_shot import Prototypes
 from test_ready_made import SMALL, TWO, Kinds, TwoMasked
@@ -151,3 +152,10 @@ def test_each_kind_of_trainer_gives_what_it_does_on_a_cpu(kind):
     run = fit_here(trainer, device="cuda")
     assert_same_run(run, fit_here(trainer), 1e-6)
     assert here(ls.evaluate, trainer, run.latest, device="cuda") == pytest.approx(run.metrics)
+
+
+def test_a_sweep_shares_a_card_and_packs_on_it(capsys):
+    trainer, space = Four(norm=True, dropout=0.2), {"lr": RATES}
+    expected = ls.sweep(trainer, space, gpu_share=0.5, parallel=2)
+    assert_same_sweep(ls.sweep(trainer, space, pack=4, parallel=1), expected, 1e-6)
+    assert "unpacked" not in capsys.readouterr().out and "failed" not in expected.table["status"].to_pylist()

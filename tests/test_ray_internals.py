@@ -7,8 +7,10 @@ import time
 import psutil
 import pytest
 import ray
+from ray import tune
 
 from lockstep.cluster import ray_internals
+from lockstep.trainers.ranking import Monitor
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -76,3 +78,15 @@ def test_lean_executions_of_ray_data_define_their_function_once_and_ask_no_actor
             assert sum(bundle.num_rows() for bundle in ray.data.range(3).iter_internal_ref_bundles()) == 3
             counts.append(len(remote_fn.CACHED_FUNCTIONS))
     assert counts[0] == counts[1]
+
+
+def test_what_tunes_searchers_and_schedulers_were_given():
+    monitor = Monitor.parse("accuracy:max")
+    assert ray_internals.goal_of(tune.schedulers.ASHAScheduler(), monitor) == ("accuracy", "max")
+    assert ray_internals.goal_of(tune.search.Searcher("accuracy", "max"), monitor) == (None, None)
+    assert ray_internals.clock_of(tune.schedulers.MedianStoppingRule()) == "time_total_s"
+
+
+def test_tune_mutates_only_what_it_is_told_to():
+    mutated = [ray_internals.mutated({"a": 1.0, "b": 1.0}, {"a": tune.uniform(5, 6)}) for _ in range(200)]
+    assert {min(5, values["a"]) for values in mutated} == {0.8, 1.2, 5} and {values["b"] for values in mutated} == {1}

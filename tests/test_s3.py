@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 from samples import flat, image_bytes, lists, save, sound_bytes, tar_bytes, toy, toy_table, trainer_of
+from sweeps import Four, assert_same_sweep, sweep
 from toys import Everything, Toy, assert_close, assert_same_run, fit_here, here, plain_loop, rows, stopping_at
 
 import lockstep as ls
@@ -177,3 +178,11 @@ def test_a_checkpoint_on_s3_is_forked_evaluated_predicted_and_exported_there(uri
     assert fit_here(Toy(), fork=run.latest, dir="fork").metrics == fit_here(Toy()).metrics
     written = [Path(name, "run.json").read_text() for name in ("weights", "fork")] + [capsys.readouterr().out]
     assert "hidden" not in "".join(written) + run.folder.read("result.json").decode()
+
+
+def test_a_sweep_on_s3_is_continued_and_reopened(uri, capsys):
+    space, options = {"lr": "1e-4..0.1"}, {"search": "tpe", "parallel": 1}
+    sweep(Four(), space, 2, dir=uri("s"), **options)
+    sweep(Four(), space, 4, dir=uri("s"), **options)
+    assert_same_sweep(ls.Sweep(uri("s")), sweep(Four(), space, 4, **options))
+    assert ls.Sweep(uri("s")).best.best.weights() and "hidden" not in capsys.readouterr().out

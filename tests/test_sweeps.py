@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import pytest
 import torch
 from ray import tune
 from ray.tune.search import ConcurrencyLimiter, Searcher
+from scripts import TESTS
 from sweeps import RATES, Four, Told, assert_same_sweep, column, note, notes, rows, sweep
 from toys import Everything, assert_close, assert_same_run, fit_here, values
 from toys import rows as toy_rows
@@ -418,3 +420,13 @@ def test_a_change_that_would_make_trials_unlike_is_refused():
     with pytest.raises(ls.Refused, match="not a sweep"):
         sweep(Four(), {"lr": [1]}, dir="s/trial-0000")
     assert ls.Sweep("s").table == before and ls.Sweep("s").status == "finished"
+
+
+def test_a_sweep_of_format_1_opens_and_continues():
+    shutil.copytree(TESTS / "fixtures/sweep-1", "s")
+    assert column(ls.Sweep("s"), "status") == ["finished", "stopped"] and ls.Sweep("s").best.best.weights()
+    trainer, space = Four(train_for="2ep"), {"lr": [0.1, 1e-4, 0.2]}
+    assert_same_sweep(sweep(trainer, space, search="grid", dir="s"), sweep(trainer, space, search="grid"))
+    Path("s/sweep.json").write_text('{"product": "lockstep", "format": 99}')
+    with pytest.raises(ls.Refused, match="Upgrade Lockstep"):
+        ls.Sweep("s")

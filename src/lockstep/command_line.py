@@ -86,6 +86,7 @@ def _run(
     settings = resolve(own, preset | {key: typed.pop(key) for key in own.keys() & typed.keys()}, "argument")
     called = [program] if program == "lockstep" else sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
     single = [without_credentials(a) for a in rest if re.split("[.=]", a)[0] not in {*own, "dir"}]
+    single += ["dir=none"] * bool(defaults.get("dir"))  # The usual one is then the sweep's.
     words = {"program": called, "names_train": program == "lockstep", "arguments": [*files, *single]}
 
     def how_to_resume(dir: str) -> str:
