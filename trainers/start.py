@@ -68,7 +68,11 @@ class Start:
         self._order, self.epochs = order, order.epochs_in(self._total)
         self.display = Display(self._total, quiet)
         say = self.display.say
-        self.keeper = Keeper(folder, say)
+        self.damage: list[str] = []
+        """What is wrong with its checkpoints."""
+        self.keeper = Keeper(folder, self.damage.append)
+        for line in self.damage:
+            say(line)
         # A run that never saved has no past to rewrite.
         self._old = Record.read(folder) if self.keeper.has_past else None
         if self._old:

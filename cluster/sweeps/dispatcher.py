@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
-from lockstep.cluster.sweeps.lane import ABORT, SAVE_AND_STOP, Plan
+from lockstep.cluster.sweeps.lane import SAVE_AND_STOP, Plan
 from lockstep.cluster.sweeps.lanes import Handle
 from lockstep.cluster.sweeps.messages import Assignment, Free, Question, Released, Said
 from lockstep.cluster.sweeps.packing import Packing
@@ -54,22 +54,21 @@ class Dispatcher:
 
     def run(self, tick: Callable[[], bool]) -> bool:
         """Says whether all trials have ended. `tick` is called often, and says whether to save and stop."""
-        try:
-            while True:
-                if tick() or self._error:
-                    self._plan.order[0] = SAVE_AND_STOP
-                self._roster.decide()
-                self._answer()
-                while not self._plan.order[0] and (free := [seat for seat in self._seats if not seat.assigned]):
-                    if not (trials := self._next(len(free))):
-                        break
-                    self._assign(free[0], trials)
-                    self._roster.decide()
-                if not (busy := [seat for seat in self._seats if seat.assigned]):
+        while True:
+            if tick() or self._error:
+                self._plan.order[0] = SAVE_AND_STOP
+            self._roster.decide()
+            self._answer()
+            while not self._plan.order[0] and (free := [seat for seat in self._seats if not seat.assigned]):
+                if not (trials := self._next(len(free))):
                     break
-                self._listen(busy)
-        finally:
-            self._plan.order[0] = ABORT
+                self._assign(free[0], trials)
+                self._roster.decide()
+                if tick():  # Building data may take long.
+                    break
+            if not (busy := [seat for seat in self._seats if seat.assigned]):
+                break
+            self._listen(busy)
         if self._error:
             raise self._error
         return not self._roster.open and (not self._roster.has_more or not tick())

@@ -71,9 +71,10 @@ class Lane(Writer):
         """Until the dispatcher hangs up."""
         try:
             while True:
-                self._tell(self._work(self._connection.recv()))
-        except (EOFError, ConnectionError, Aborted):
-            return
+                self._tell(self._work(self._hear()))
+        except Aborted:
+            for trial in self._open.values():
+                trial.close()
 
     def say(self, line: str) -> None:
         self._tell(Said(f"trial {self._turn}: {line}"))
@@ -85,7 +86,7 @@ class Lane(Writer):
             self.drain()  # What the sweep hears of a trial must outlast a crash.
             self.check()
             self._tell(Question({number: self._open[number].standing() for number in event.trials}, event.seconds))
-            self._answer: list[int] = self._connection.recv()
+            self._answer: list[int] = self._hear()
         elif isinstance(event, Left):
             self._release(self._turn, event.result)
         else:
@@ -126,7 +127,6 @@ class Lane(Writer):
     def _work(self, assignment: Assignment) -> Free:
         stock, failure = self._plan.stocks[assignment.stock], None
         trouble: Exception | None = None
-        self._turn = assignment.trials[0].number
         try:
             for trial in assignment.trials:
                 self._take(trial, stock)
@@ -139,10 +139,6 @@ class Lane(Writer):
             failure = Failure.of(error)
             if len(self._open) > 1:
                 trouble, failure = Unpackable(failure.cause), None
-        except Aborted:
-            for left in self._open.values():
-                left.close()
-            raise
         for number in list(self._open):
             try:
                 self._release(number, failure)
@@ -151,6 +147,7 @@ class Lane(Writer):
         return Free(trouble, is_spoilt=bool(failure and not failure.is_divergence))
 
     def _take(self, trial: Trial, stock: Stock) -> None:
+        self._turn = trial.number
         try:
             opened = self._open[trial.number] = _OpenTrial(trial, stock, self._plan)
         except CannotWrite:
@@ -158,6 +155,8 @@ class Lane(Writer):
         except Exception as error:
             self._tell(Released(trial.number, {}, failure=Failure.of(error)))
             return
+        for line in opened.start.damage:
+            self.say(line)
         if opened.is_over:
             self._release(trial.number, "Finished")
 
@@ -189,8 +188,17 @@ class Lane(Writer):
 
     def _tell(self, message: Any) -> None:
         pickled = pickle.dumps(message)
-        with self._sending:  # The Trainer's own threads may print.
-            self._connection.send_bytes(pickled)
+        try:
+            with self._sending:  # The Trainer's own threads may print.
+                self._connection.send_bytes(pickled)
+        except ConnectionError:
+            raise Aborted from None
+
+    def _hear(self) -> Any:
+        try:
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise Aborted from None
 
 
 class _Relay(Display):

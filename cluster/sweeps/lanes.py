@@ -5,8 +5,8 @@ import multiprocessing
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
@@ -16,7 +16,7 @@ import torch
 
 from lockstep.cluster.launcher import Launcher
 from lockstep.cluster.placement import Placement
-from lockstep.cluster.sweeps.lane import Lane, Plan
+from lockstep.cluster.sweeps.lane import ABORT, Lane, Plan
 from lockstep.cluster.sweeps.messages import Assignment
 from lockstep.cluster.sweeps.stock import Stock
 from lockstep.datasets import forks, importing
@@ -27,8 +27,9 @@ from lockstep.trainers.group import Group
 from lockstep.trainers.tasks import Rank
 
 
-def open_lanes(plan: Plan, launcher: Launcher, most: int, first: Stock) -> tuple[list["Handle"], str]:
-    """As many as fit, up to `most`, and where they are. The caller closes them."""
+@contextmanager
+def opened_lanes(plan: Plan, launcher: Launcher, most: int, first: Stock) -> Iterator[tuple[list["Handle"], str]]:
+    """As many as fit, up to `most`, and where they are."""
     local = launcher.local
     lanes: list[Handle]
     if local and local.workers == 1 and _can_fork(plan, first):
@@ -40,7 +41,14 @@ def open_lanes(plan: Plan, launcher: Launcher, most: int, first: Stock) -> tuple
         placement, supervisors = launcher.groups(most, plan.folder / "logs")
         lanes = [OnRay(plan, supervisor) for supervisor in supervisors]
         where = "on an embedded Ray" if local else "on the Ray cluster"
-    return lanes, _where(len(lanes), placement, where)
+    try:
+        yield lanes, _where(len(lanes), placement, where)
+    finally:
+        plan.order[0] = ABORT
+        for lane in lanes:
+            lane.hang_up()
+        for lane in lanes:
+            lane.join()
 
 
 def _can_fork(plan: Plan, stock: Stock) -> bool:
@@ -79,8 +87,11 @@ class Handle:
         """Have the next assignment start in a new process. Says how the old one ended."""
         return "ended"
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
         raise NotImplementedError
+
+    def join(self) -> None:
+        """Wait until it has freed its workers."""
 
 
 class Forked(Handle):
@@ -118,7 +129,7 @@ class Forked(Handle):
         self.connection.close()
         return forks.how_it_ended(process)
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
         self.renew()
 
     def _serve(self, connection: Connection) -> None:
@@ -160,8 +171,10 @@ class OnRay(Handle):
             stock.held = stock.supply.blocks
         self.connection.send(assignment)
 
-    def close(self) -> None:
+    def hang_up(self) -> None:
         self.connection.close()
+
+    def join(self) -> None:
         self._thread.join()
 
     def _serve(self, connection: Connection) -> None:

@@ -69,6 +69,16 @@ class Stock:
         differences = self._differences(trainer)
         return not (differences and (EVERYTHING in self.reads or differences & self.reads))
 
+    def remark(self, swept: set[str]) -> str | None:
+        """Why trials do not all share it, if they do not."""
+        if EVERYTHING in self.reads:
+            return "The data is built for each trial, and none is packed, since it uses the Trainer as a whole."
+        return (
+            f"The data is built for each value of {' and '.join(read)}."
+            if (read := sorted(swept & self.reads))
+            else None
+        )
+
     def _differences(self, trainer: Trainer) -> set[str]:
         return {name for name, value in vars(trainer).items() if not same(value, self._before.get(name, self))}
 

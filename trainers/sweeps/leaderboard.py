@@ -1,6 +1,7 @@
 """What a person sees of a sweep: a line for each trial that ends, and the ranking."""
 
 import json
+import shlex
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,9 @@ from rich.cells import cell_len
 from rich.live import Live
 from rich.text import Text
 
-from lockstep.trainers.display import format_time, terminal
+from lockstep.trainers.display import format_path, format_time, terminal
 from lockstep.trainers.sweeps.ledger import SweepRecord, Trial, ranked
+from lockstep.trainers.sweeps.sweep import Sweep
 
 _ROWS = 10
 _REDRAW_SECONDS = 0.5
@@ -35,19 +37,36 @@ class Leaderboard:
         else:
             print(line, flush=True)
 
+    def introduce(self, where: str, trials: int | None) -> None:
+        record, method = self._record, self._record.method
+        self.say(
+            f"{record.trainer} in {where}: {'' if trials is None else f'{trials:,} '}trial{'s' * (trials != 1)} for the "
+            f"best {record.fields['monitor']}, search={method['search']}, stopping={method['stopping']}"
+        )
+        repeated = {name: f"the mean over {values}" for name, values in method["repeat"].items()}
+        for name, text in (record.space | repeated).items():
+            self.say(f"  {name}: {text if len(text) < 200 else f'{text[:150]} ... {text[-40:]}'}")
+
+    def summarise(self, ending: str, result: Sweep) -> None:
+        lines = [f"{ending} after {format_time(self._record.seconds)}: {self.counts()}.", "", *self.ranking(), ""]
+        if best := result.best:
+            lines += [f"best     {format_path(best.dir)}", f"retrain  {result.command}"]
+        for line in [*lines, f"tensorboard --logdir {shlex.quote(format_path(result.dir))}"]:
+            self.say(line)
+
     def ended(self, trial: Trial) -> None:
         values = " ".join(f"{name}={_short(value)}" for name, value in trial.values.items())
         value = trial.metrics.get(self._monitor.key)
         result = trial.cause or ("" if value is None else f"{self._monitor.key} {value:#.4g}")
         self.say(f"trial {trial.number:<4} {trial.status:<8} epoch {round(trial.epoch, 2):<4g} {values}  {result}")
 
-    def draw(self, seconds: float) -> None:
+    def draw(self) -> None:
         """May be called at any rate."""
         if self._live and time.monotonic() > self._draw_at:
             if not self._live.is_started:
                 self._live.start()
                 self._live.console.show_cursor()  # A killed sweep could not bring it back.
-            lines = ["", *self.ranking(), f"{self.counts()}, after {format_time(seconds)}"]
+            lines = ["", *self.ranking(), f"{self.counts()}, after {format_time(self._record.seconds)}"]
             self._live.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
             self._draw_at = time.monotonic() + _REDRAW_SECONDS
 

@@ -159,8 +159,8 @@ def changes(old: SweepRecord, new: SweepRecord, defaults: Mapping[str, Any]) -> 
     return [f"{n}: {before.get(n)!r} -> {after.get(n)!r}" for n in before | after if before.get(n) != after.get(n)]
 
 
-def forget(sweep: Folder) -> None:
+def forget(sweep: Folder, trials: Sequence[Trial]) -> None:
     """Delete the trials of a sweep in which none has a checkpoint."""
-    for trial in reversed(read_trials(sweep)):
+    for trial in reversed(trials):
         (sweep / trial.name).delete_all()
         (sweep / "trials").delete(f"{trial.number:04d}.json")
