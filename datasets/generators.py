@@ -15,8 +15,14 @@ from lockstep.datasets import ahead
 
 CPU = torch.device("cpu")
 
-borrowed_seed: ContextVar[int] = ContextVar("borrowed_seed", default=0)
-"""That of the innermost `borrowed`."""
+_seed: ContextVar[int] = ContextVar("seed", default=0)
+_seed_reads: ContextVar[int] = ContextVar("seed_reads", default=0)
+
+
+def borrowed_seed() -> int:
+    """That of the innermost `borrowed`."""
+    _seed_reads.set(_seed_reads.get() + 1)
+    return _seed.get()
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:
@@ -29,21 +35,26 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 
 
 def states() -> tuple[Any, ...]:
-    """What differs after any draw from one of the generators."""
-    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
+    """What differs after any draw from one of the generators, or any use of their seed."""
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch_state(), _seed_reads.get()
+
+
+def torch_state(device: torch.device = CPU) -> bytes:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    return generator.get_state().numpy().tobytes()
 
 
 @contextmanager
 def borrowed(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Seed the generators, and give the caller's own streams back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
-    token = borrowed_seed.set(seed)
+    token = _seed.set(seed)
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
             seed_all(seed, device)
             yield
     finally:
-        borrowed_seed.reset(token)
+        _seed.reset(token)
         random.setstate(python)
         np.random.set_state(numpy)
 

@@ -97,7 +97,7 @@ def adopt(given: Any, where: str, window: int | None = None, options: Mapping[st
     if is_ray := _is(given, "ray.data", "Dataset"):
         return _build(lambda given: Pipeline(given, is_ray, 0), given, "a Ray pipeline", window, options, where)
     if isinstance(given, IterableDataset) or _is(given, "datasets", "IterableDataset"):
-        seed = borrowed_seed.get()
+        seed = borrowed_seed()
         return _build(lambda given: Pipeline(given, False, seed), given, "an iterable", window, options, where)
     if isinstance(given, torch.utils.data.Dataset) or _is(given, "datasets", "Dataset") or _is_like_dataset(given):
         if not hasattr(given, "__len__"):

@@ -82,6 +82,25 @@ class Convolves(Four):
         return {"loss": ls.Mean.of(each, batch["id"] % 3 > 0) + 0.1 * ls.Mean.of(logits**2), "rows": len(logits)}
 
 
+class Attends(Tuned):
+    kind = "sgd"  # Adam would blow up the rounding errors of weights that have no gradient.
+
+    def build_model(self):
+        layers = nn.Unflatten(1, (3, 2)), nn.TransformerEncoderLayer(2, 1, 8, batch_first=True), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(6, 3)).double()
+
+
+class Noisy(Four):
+    def step(self, model, batch):
+        logits = model(batch["x"])
+        return {"loss": F.cross_entropy(logits + self.progress.fraction * torch.randn_like(logits), batch["y"])}
+
+
+class Views(Four):
+    def step(self, model, batch):
+        return {"loss": model(batch["x"]).view(-1).square().mean()}
+
+
 class Collects(Four):
     def eval_step(self, model, batch):
         return {**self.step(model, batch), "scores": ls.Collect(model(batch["x"]))}
@@ -107,7 +126,15 @@ class Classifies(ls.Classification):
 
 @pytest.mark.parametrize(
     "trainer",
-    [Convolves(), Collects(), Classifies(label_smoothing=0.1, class_weights=[1, 2, 3]), Classifies(multilabel=True)],
+    [
+        Convolves(),
+        Attends(),
+        Noisy(),
+        Views(),
+        Collects(),
+        Classifies(label_smoothing=0.1, class_weights=[1, 2, 3]),
+        Classifies(multilabel=True),
+    ],
     ids=lambda trainer: type(trainer).__name__,
 )
 def test_other_models_and_losses(trainer, capsys):
@@ -193,6 +220,13 @@ class Replaces(Four):
         return Plain(model.parameters(), {"lr": self.lr})
 
 
+class Hooked(Four):
+    def build_model(self):
+        model = super().build_model()
+        model[0].weight.register_hook(lambda gradient: 2 * gradient)
+        return model
+
+
 class Rescales(Four):
     def build_optimizer(self, model):
         model[3].p = self.lr
@@ -205,10 +239,22 @@ class Rescales(Four):
         (Reads(), ".item()"),
         (Remembers(), "self.average"),
         (Replaces(), "replaces the weights"),
-        (Rescales(), "gradients differ"),
+        (Rescales(), "something besides build_model"),
+        (Hooked(), "gradients differ"),
         (Four(rollbacks=1), "roll back"),
     ],
 )
 def test_what_cannot_be_packed_says_why_and_runs_unpacked(trainer, why, capsys):
     [said] = packed_as_alone(trainer, THREE, capsys, stopping=None)
     assert said.startswith("Trials run unpacked, since") and why in said
+
+
+def test_a_pack_refuses_what_a_run_refuses():
+    class Freezes(Four):
+        def step(self, model, batch):
+            if self.progress.step == 3:
+                model[0].weight.requires_grad = False
+            return super().step(model, batch)
+
+    with pytest.raises(ls.RunFailed, match="requires_grad changed"):
+        sweep(Freezes(), THREE, pack=3, parallel=1)

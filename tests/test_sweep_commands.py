@@ -40,6 +40,7 @@ from lockstep.trainers.fields import Field
         (list[int], "64,32", None),
         (list[int], "[64,32]", None),
         (str, "../data", None),
+        (float, "[0.1,0.2]", Choices([0.1, 0.2])),
         (float, "0.1", None),
     ],
 )
@@ -63,8 +64,11 @@ def test_the_display_names_the_scales_and_the_command_that_retrains_the_winner(c
     class Needs(Four):
         width: int
         note: str = ""
+        kind: Any = None
 
-    output = command("sweep lr=1e-4..1e-1 dropout=0..0.5 width=4,8 'note=[red]a b' trials=5 dir=s", Needs)
+    output = command(
+        "sweep lr=1e-4..1e-1 dropout=0..0.5 width=4,8 'kind=\"none\",\"1\"' 'note=[red]a b' trials=5 dir=s", Needs
+    )
     assert "lr: 0.0001 to 0.1, log scale" in output and "dropout: 0 to 0.5, linear scale" in output
     result = ls.Sweep("s")
     assert f"retrain  {result.command}\n" in output and result.command.startswith("python run.py 'note=[red]a b' lr=")
@@ -77,7 +81,7 @@ def test_the_display_names_the_scales_and_the_command_that_retrains_the_winner(c
 def test_the_winner_of_a_population_is_replayed(command):
     command("sweep lr=1e-4..0.3 dropout=0..0.3 norm=false,true train_for=8ep seed=1 trials=4 stopping=pbt dir=s")
     assert ls.Sweep("s").command == "python run.py replay train_for=8ep seed=1 sweep=s"
-    command("replay train_for=8ep seed=1 sweep=s dir=again")
+    command("replay sweep=s dir=again")
     best = ls.Sweep("s").best
     assert_close(ls.Run(f"again/{best.folder.name}").best.weights(), best.best.weights())
 

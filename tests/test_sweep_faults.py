@@ -79,6 +79,8 @@ def test_if_the_first_few_fail_alike_the_sweep_stops_and_goes_on_once_it_is_mend
     with pytest.raises(ls.RunFailed, match=r"(?s)first \d trials failed in the same way.*in step.*KeyError: 'pixels'"):
         sweep(Broken(), {"lr": RATES}, dir="s")
     assert len(set(notes("tried"))) <= 5 and ls.Sweep("s").status == "failed" and ls.Sweep("s").best is None
+    with pytest.raises(ls.RunFailed, match=r"first [6-9] trials failed"):
+        sweep(Broken(), {"lr": RATES}, dir="s")
     with pytest.raises(ls.RunFailed, match="All 2 trials failed"):
         sweep(Broken(), {"lr": RATES[:2]}, dir="other")
     os.remove("broken")
@@ -119,7 +121,9 @@ SCRIPT = """
             return super().build_optimizer(model)
 
         def step(self, model, batch):
-            time.sleep(0.004)
+            while os.path.exists(f"hold {self.progress.step}") and model.training:
+                note(f"held {self.progress.step}")
+                time.sleep(0.02)
             return super().step(model, batch)
 
     ls.main(Slow)
@@ -139,24 +143,28 @@ def test_the_same_command_continues_after_ctrl_c_and_sigkill(options):
         *(f"{n}={v}" for n, v in options.items()),
     ]
 
-    def steps():
-        return sum(ls.Sweep("s").table["step"].to_pylist()) if os.path.exists("s/sweep.json") else 0
+    note("hold 20")
 
     script = Script(write("run.py", SCRIPT), *arguments)
-    script.wait_for(lambda: steps() > 30)
+    script.wait_for(lambda: notes("held 20"))
     with pytest.raises(ls.Refused, match="in use"):
         sweep(Four(), space, dir="s")
     os.killpg(script.process.pid, signal.SIGINT)
+    script.wait_for(lambda: "Stopping" in script.output)
+    time.sleep(0.3)  # For the sweep to pass it on.
+    os.remove("hold 20")
     assert "To resume, run: " in script.finish(130) and ls.Sweep("s").status == "stopped"
 
-    script, before = Script("run.py", *arguments), steps()
-    script.wait_for(lambda: steps() > before + 70)
+    note("hold 45")
+    script = Script("run.py", *arguments)
+    script.wait_for(lambda: notes("held 45"))
     script.process.kill()
     script.finish(-signal.SIGKILL)
     assert not script.left_behind(5) and ls.Sweep("s").status == "killed"
 
     ended = {row["lr"] for row in ls.Sweep("s").table.to_pylist() if row["status"] != "waiting"}
     os.remove("began")
+    os.remove("hold 45")
     Script("run.py", *arguments).finish()
     assert options or not ended & set(map(float, notes("began")))
     assert_same_sweep(ls.Sweep("s"), expected)

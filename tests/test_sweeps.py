@@ -1,5 +1,6 @@
 """Search, early stopping and results."""
 
+import functools
 import json
 import math
 import os
@@ -181,6 +182,14 @@ def test_any_searcher():
     assert result.status == "finished"
 
 
+def test_a_suggestion_that_was_not_noted_before_a_kill_is_not_asked_for_again():
+    sweep(Bowl(), {}, 2, search=ConcurrencyLimiter(Halving(), 1), dir="s")
+    os.remove("s/trials/0001.json")
+    shutil.rmtree("s/trial-0001")
+    result = sweep(Bowl(), {}, 3, search=ConcurrencyLimiter(Halving(), 1), dir="s")
+    assert column(result, "x") == pytest.approx([4.3, 8, 7.7**2 / 2])
+
+
 def test_a_time_limit_saves_and_stops_and_a_higher_one_goes_on():
     class Slow(Four):
         def step(self, model, batch):
@@ -259,21 +268,74 @@ def test_an_iterable_data_set():
     assert_same_run(result.runs[2], fit_here(Streaming(lr=0.001), keep=1), 1e-12)
 
 
-def test_what_init_works_out_and_what_a_trial_changes_stay_its_own():
-    class Derived(Four):
-        scale: float = 1.0
+class Scaled(Four):
+    scale: float = 1.0
 
-        def __init__(self, **fields):
-            super().__init__(**fields)
-            self.squared, self.calls = self.scale**2, []
+    def step(self, model, batch):
+        return super().step(model, {**batch, "x": self.change(batch["x"])})
 
-        def step(self, model, batch):
-            self.calls.append(0)
-            return super().step(model, {**batch, "x": batch["x"] * self.squared + len(self.calls) / 100})
 
-    result = sweep(Derived(), {"scale": [1.0, 2.0], "lr": [0.1, 0.01]}, stopping=None, parallel=1)
-    for run in result.runs:
-        assert_same_run(run, fit_here(Derived(**run.fields), keep=1), 1e-12)
+class Derives(Scaled):
+    def __init__(self, offset, scale=1.0, **fields):
+        super().__init__(scale=scale, batch_size=8, **fields)
+        self.lr *= scale
+        self.change = lambda x: x * self.scale + offset
+
+
+class Draws(Scaled):
+    def build_data(self):
+        self.random, self.calls = np.random.default_rng(0), []
+        return super().build_data()
+
+    def change(self, x):
+        self.calls.append(0)
+        return x * self.factor + self.random.normal() + len(self.calls) / 100
+
+    @functools.cached_property
+    def factor(self):
+        return self.scale
+
+
+@pytest.mark.parametrize("make", [functools.partial(Derives, 0.5), Draws])
+def test_what_init_works_out_and_what_a_trial_changes_stay_its_own(make):
+    result = sweep(make(), {"scale": [2.0, 1.0], "lr": [0.1, 0.01]}, stopping=None, parallel=1)
+    for run, row in zip(result.runs, rows(result), strict=True):
+        assert_same_run(run, fit_here(make(scale=row["scale"], lr=row["lr"]), keep=1), 1e-12)
+
+
+@pytest.mark.parametrize("pack", [1, 2])
+def test_trained_weights_do_not_reach_the_next_trial_through_a_global_module(pack):
+    pretrained = Four(norm=True).build_model()
+
+    class Reuses(Four):
+        def build_model(self):
+            return pretrained
+
+    result = sweep(Reuses(), {"lr": [0.1, 0.01]}, stopping=None, parallel=1, pack=pack)
+    assert_same_run(result.runs[1], fit_here(Reuses(lr=0.01), keep=1), 1e-12)
+
+
+def test_a_grid_is_continued_with_its_fields_in_another_order():
+    trainer = Four(train_for="1step")
+    sweep(trainer, {"lr": [1, 2], "seed": [1, 2]}, 2, search="grid", dir="s")
+    result = sweep(trainer, {"seed": [1, 2], "lr": [1, 2]}, search="grid", dir="s")
+    assert [(row["lr"], row["seed"]) for row in rows(result)] == [(1, 1), (1, 2), (2, 1), (2, 2)]
+
+
+def test_a_replay_has_the_sweeps_fields_and_asks_for_what_no_record_holds():
+    class Activated(Four):
+        activation: object = None
+
+        def build_model(self):
+            return torch.nn.Sequential(super().build_model(), self.activation())
+
+    result = sweep(Activated(batch_size=7), {"activation": [torch.nn.Identity]}, dir="s")
+    assert result.command == "ls.fit(Activated(batch_size=7, activation=torch.nn.modules.linear.Identity))"
+    with pytest.raises(ls.Refused, match="Give the Trainer that value"):
+        ls.replay(Activated(), "s")
+    assert_close(
+        ls.replay(Activated(activation=torch.nn.Identity), "s", device="cpu").best.weights(), result.best.best.weights()
+    )
 
 
 def test_a_trainer_of_a_scripts_own_model():
@@ -371,6 +433,10 @@ def test_tensorboard_shows_each_setting_on_the_hparams_page():
         ({"lr": []}, {}, "no value for lr"),
         ({"batch_size": tune.uniform(1, 9)}, {}, "batch_size=.* is not valid"),
         ({"lr.x": [1]}, {}, "lr, which is not a mapping"),
+        ({"lr": "1e-4...1e-1"}, {}, "is not a range"),
+        ({}, {"search": "tpe"}, "nothing to sweep"),
+        ({"seed": tune.sample_from(lambda _: 1)}, {"search": "tpe"}, "OptunaSearch cannot search"),
+        ({"lr": [1]}, {"stopping": tune.schedulers.ASHAScheduler(), "grace": 2}, "its grace_period"),
         ({"lr": "1..0.1"}, {}, "from its lowest"),
         ({}, {}, "nothing to sweep"),
         ([0.1], {}, "Give a dict"),

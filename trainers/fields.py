@@ -153,3 +153,17 @@ def recorded(name: str, value: Any) -> Any:
         return text
 
     return plain(value)
+
+
+def restored(field: Field, own: Any, stored: Any) -> Any:
+    """A field's stored value. The record only describes functions and the like, so those must be given again."""
+    for value in (own, stored):
+        try:
+            if value is not REQUIRED and recorded(field.name, checked := field.check(value)) == stored:
+                return checked
+        except Refused:
+            continue
+    raise Refused(
+        f"The checkpoint was trained with {field.name}={stored!r}, which cannot be made again from its record. "
+        f"Give the Trainer that value, or pass {field.name}= to use another."
+    )

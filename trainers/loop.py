@@ -100,14 +100,14 @@ class Loop:
         self.learner = Learner(trainer, group, task.initial)
         if not self._monitor and any(updater.pacer.needs_monitor for updater in self.learner.updaters):
             raise Refused("A plateau schedule follows the value of monitor. Set monitor, and give its evaluation set.")
-        self._hooks = Hooks(self.learner, group, task.dir)
+        self.hooks = Hooks(self.learner, group, task.dir)
         self.standing = (
             self._restore(task.resume) if task.resume else Standing(self._total, owes_evaluation=self._first_eval == 0)
         )
         evaluated = {name: feed for name, feed in feeds.items() if name != "train"}
         self.evaluator = Evaluator(self.learner, evaluated, group, rank.link.stop_requested)
-        self._reporter = Reporter(self.learner, self.standing, self._hooks, group, rank.link)
-        self.watches_steps = self._hooks.watch("after_step")
+        self._reporter = Reporter(self.learner, self.standing, self.hooks, group, rank.link)
+        self._watches_steps = self.hooks.watch("after_step")
         self.stopped = False
         trainer._sealed = True
 
@@ -121,7 +121,7 @@ class Loop:
                     before = time.perf_counter()
                     share = next(shares)
                     now = time.perf_counter()
-                    outputs: dict[str, Any] | None = {} if self.watches_steps else None
+                    outputs: dict[str, Any] | None = {} if self._watches_steps else None
                     outcome = stepper.train(standing.step, share, self.wishes(now), outputs)
                     evaluated = self.count(outcome, now, now - before, share, outputs)
         except Diverged as error:
@@ -156,7 +156,7 @@ class Loop:
     def needs_only_means(self) -> bool:
         """Whether the coming step ends with an evaluation, of the weights as they are, that no hook looks into."""
         is_due = self.standing.step + 1 == self._evaluate_at
-        return is_due and not self.learner.average and not self._hooks.watch("after_eval_batch")
+        return is_due and not self.learner.average and not self.hooks.watch("after_eval_batch")
 
     def wishes(self, now: float) -> Wishes:
         """Before each step."""
@@ -171,7 +171,7 @@ class Loop:
         standing, reporter, wishes = self.standing, self._reporter, outcome.wishes
         step = standing.step = standing.step + 1
         reporter.add(outcome, now, waited)
-        if self.watches_steps:
+        if self._watches_steps:
             reporter.call_hooks("after_step", share.micro_batches[0].columns, outputs)
         if step < self._busy_at and not any(wishes):
             return False
@@ -244,7 +244,7 @@ class Loop:
         return not verdict.is_whole
 
     def _evaluate(self) -> Verdict:
-        hooks, rehearsal = self._hooks, self._task.rehearsal
+        hooks, rehearsal = self.hooks, self._task.rehearsal
         undo = hooks.undo_point()
         watcher = (lambda *seen: hooks.call("after_eval_batch", *seen)) if hooks.watch("after_eval_batch") else None
         with self.learner.evaluating():
@@ -276,9 +276,9 @@ class Loop:
             standing = dataclasses.replace(
                 standing, unlogged=unlogged, samples=self._order.samples_after(step), **marks
             )
-            state = self.learner.state() | {"hooks": self._hooks.state_dict(), "attributes": self._task.attributes}
+            state = self.learner.state() | {"hooks": self.hooks.state_dict(), "attributes": self._task.attributes}
             self._link.send(Snapshot(standing, metrics, codec.pack(state)))
-            if self._hooks.watch("after_checkpoint"):
+            if self.hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()
                 self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
         self._save_time = time.perf_counter() + self._save_every.seconds
@@ -298,7 +298,7 @@ class Loop:
             self.learner.fork(state, standing.step)
         else:
             self.learner.resume(state, standing.total_steps)
-            self._hooks.load_state_dict(state.get("hooks", {}))
+            self.hooks.load_state_dict(state.get("hooks", {}))
         if resume.skip_to is not None:
             for updater in self.learner.updaters:
                 for _ in range(standing.step, resume.skip_to):

@@ -1,8 +1,9 @@
 """What a Trainer builds on a worker: the model, its other modules, and whatever else has state."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from lockstep.trainers.group import Group
 from lockstep.trainers.trainer import Progress, Trainer, trainer_fields
 from lockstep.trainers.updater import Updater, build_updaters
 from lockstep.trainers.weights import load_weights
+
+on_built: ContextVar[Callable[[nn.Module], None] | None] = ContextVar("on_built", default=None)
+"""Is given the modules of each new network, before anything is done to them."""
 
 
 @contextmanager
@@ -42,7 +46,7 @@ class Network:
         layers.set_training(self.model)
         self.updaters: list[Updater] = []
         self.average: Average | None = None
-        self._take_stock()
+        self._take_stock(on_built.get())
 
     @classmethod
     def trained(cls, trainer: Trainer, group: Group, state: Mapping[str, Any]) -> "Network":
@@ -121,7 +125,7 @@ class Network:
             raise Refused("build_optimizer returned a dict, so step needs to be step(self, model, batch, phase).")
         self._take_stock()
 
-    def _take_stock(self) -> None:
+    def _take_stock(self, tell: Callable[[nn.Module], None] | None = None) -> None:
         built = [self.model, *(part for u in self.updaters for part in (u.optimizer, u.pacer.schedule))]
         found = stateful(vars(self.trainer))
         self.stateful = {path: value for path, value in found.items() if all(value is not x for x in built)}
@@ -129,6 +133,8 @@ class Network:
         others = {f"self:{path.replace('.', '_')}": module for path, module in self.others.items()}
         self.modules = nn.ModuleDict({"model": self.model, **others})
         """The model, and any other module on the Trainer."""
+        if tell:
+            tell(self.modules)
         layers.check_layers(self.modules.to(self._group.device))
         for module in self.modules.modules():
             for name, buffer in module.named_buffers(recurse=False):

@@ -8,13 +8,16 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+NOTICE = "Stopping after this step, to save. Ctrl-C now ends the run without saving."
 _CAUGHT = (signal.SIGINT, signal.SIGTERM)
 
 
 class Signals:
     """Remembers the first signal. A second Ctrl-C ends the run without saving."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        """If it is `quiet`, the caller shows `NOTICE`."""
+        self._quiet = quiet
         self.received: int | None = None
 
     @contextmanager
@@ -44,8 +47,8 @@ class Signals:
             raise KeyboardInterrupt
         if self.received is None:
             self.received = number
-            # Not print, whose buffer the interrupted code may be using.
-            os.write(2, b"\nStopping after this step, to save. Ctrl-C now ends the run without saving.\n")
+            if not self._quiet:  # Not by print, whose buffer the interrupted code may be using.
+                os.write(2, f"\n{NOTICE}\n".encode())
 
 
 def _in_main_thread() -> bool:

@@ -17,7 +17,7 @@ from lockstep.datasets.order import Order
 from lockstep.datasets.splits import as_set, as_sets
 from lockstep.trainers import codec, preparation, weights
 from lockstep.trainers.checkpoints import Checkpoint
-from lockstep.trainers.fields import REQUIRED, Field, recorded, resolve
+from lockstep.trainers.fields import REQUIRED, recorded, resolve, restored
 from lockstep.trainers.options import OPTIONS, Options
 from lockstep.trainers.pointers import Pointer
 from lockstep.trainers.trainer import Progress, Trainer, overrides, trainer_fields
@@ -53,7 +53,7 @@ class Trained:
             self._notes = {"classes": self.record.classes, "scales": self.record.scales, **self.record.inputs}
         stored = {**(self.record.fields if self.record else {}), "init_from": None}
         own = {name: getattr(given, name, REQUIRED) for name in fields}
-        values = {n: _restored(fields[n], own[n], stored[n]) for n in fields if n in stored and n not in changed}
+        values = {n: restored(fields[n], own[n], stored[n]) for n in fields if n in stored and n not in changed}
         self._fields = resolve(fields, {n: v for n, v in own.items() if v is not REQUIRED} | values | changed, "field")
         if not self._fields["micro_batch"] or ("batch_size" in changed and "micro_batch" not in changed):
             self._fields["micro_batch"] = -(-self._fields["batch_size"] // self.options.worker_range[1])
@@ -158,17 +158,3 @@ class Trained:
         unneeded = [] if data.live.evaluation or data.live.collate else self.trainer._unneeded_to_predict(data.columns)
         needed = [name for name in data.source.names if name not in unneeded]
         return replace(data, source=data.source.select(needed)) if unneeded and needed else data
-
-
-def _restored(field: Field, own: Any, stored: Any) -> Any:
-    """A field's stored value. The record only describes functions and the like, so those must be given again."""
-    for value in (own, stored):
-        try:
-            if value is not REQUIRED and recorded(field.name, checked := field.check(value)) == stored:
-                return checked
-        except Refused:
-            continue
-    raise Refused(
-        f"The checkpoint was trained with {field.name}={stored!r}, which cannot be made again from its record. "
-        f"Give the Trainer that value, or pass {field.name}= to use another."
-    )

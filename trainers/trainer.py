@@ -12,6 +12,7 @@ from pydantic import Field as Limits
 from lockstep.datasets import ahead
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.order import Order
+from lockstep.trainers import construction
 from lockstep.trainers.durations import Duration, Point, Work
 from lockstep.trainers.fields import Field, fields_of, own_field_names, resolve
 from lockstep.trainers.options import OPTIONS, RESERVED
@@ -99,6 +100,8 @@ class Trainer:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _check_names(cls)
+        if not cls.__init__.__module__.startswith("lockstep."):
+            cls.__init__ = construction.remembering(cls.__init__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._sealed:

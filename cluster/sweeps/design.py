@@ -24,6 +24,7 @@ from lockstep.trainers.storage import Folder
 from lockstep.trainers.sweeps import ledger
 from lockstep.trainers.sweeps.ledger import SweepRecord, Trial
 from lockstep.trainers.sweeps.settings import Settings
+from lockstep.trainers.sweeps.watching import EVERYTHING
 from lockstep.trainers.trainer import Trainer, plan
 
 _ROUNDS_OF_PBT = 20
@@ -36,11 +37,12 @@ class Design:
         self, trainer: Trainer, given: Mapping[str, Any], settings: Settings, options: Options, launcher: Launcher
     ) -> None:
         self.settings, self.options = settings, options
-        self._trainer = trainer = own_copy(trainer, needs=("build_model", "step"))
+        made, trainer = trainer, own_copy(trainer, needs=("build_model", "step"))
+        self._trainer = trainer
         if trainer.monitor is None:
             raise Refused("A sweep ranks its trials by monitor, which is None. Set it, like monitor='loss:min'.")
         self.monitor = Monitor.parse(trainer.monitor)
-        self.space = Space(trainer, given, settings.repeat)
+        self.space = Space(made, given, settings.repeat)
         self.search = search_for(self.space, settings, self.monitor, trainer.seed)
         self.shelf = Shelf(options, partial(launcher.preparing, type(trainer)))
         self.first_stock, first = self._first_stock()
@@ -53,10 +55,11 @@ class Design:
 
     def open(self, folder: Folder, words: dict[str, Any] | None) -> tuple[SweepRecord, list[Trial]]:
         """The record of this start, and the trials of earlier ones, if it may continue them."""
-        new = self._record(words)
         if ledger.NAME not in folder.entries():
-            return new, []
+            return self._record(words), []
         old, trials = SweepRecord.read(folder), ledger.read_trials(folder)
+        self.space.follow(old.space)
+        new = self._record(words)
         changes = ledger.changes(old, new, provenance.defaults(self._trainer))
         if not any(trial.metrics or (folder / trial.name / "checkpoints").entries() for trial in trials):
             if changes:  # A sweep in which nothing has worked has no past to rewrite.
@@ -92,10 +95,14 @@ class Design:
                 return self.shelf.stock_for(trainer), trainer
             except Exception as error:
                 errors.append(error)
+                if not self.shelf.reads & {*self.space.fields, EVERYTHING}:  # Other values would fare no better.
+                    break
         raise errors[0]
 
     def _stopping_for(self, evaluations: int) -> Stopping:
         settings = self.settings
+        if settings.grace and not isinstance(settings.stopping, str):
+            raise Refused("grace is for asha, median and pbt. Give your own scheduler its grace_period.")
         if settings.stopping != "pbt":
             return stopping_for(settings.stopping, settings.grace, evaluations, self.monitor)
         if settings.repeat or self.search.learns:
@@ -114,6 +121,9 @@ class Design:
         method = {name: part if isinstance(part, str) else type(part).__name__ for name, part in named.items()}
         population = {"trials": self.search.most} if settings.stopping == "pbt" else {}
         others = {"grace": settings.grace, "repeat": settings.repeat, "fork": self.options.fork, **population}
+        given = {name: value for name, value in fields.items() if value != defaults.get(name, ...)}
+        candidates = {name: [getattr(trainer, name)] for name in given} | self.space.listed()
+        objects = [name for name, values in candidates.items() if "." not in name and any(map(callable, values))]
         return SweepRecord(
             trainer=type(trainer).__name__,
             fields=fields,
@@ -121,5 +131,5 @@ class Design:
             method=method | recorded("repeat", others),
             data=copy.deepcopy(self.first_stock.record.data),
             workers=self.options.worker_range[0],
-            retrain={"words": words, "fields": {n: v for n, v in fields.items() if v != defaults.get(n, ...)}},
+            retrain={"words": words, "fields": given, "objects": objects},
         )

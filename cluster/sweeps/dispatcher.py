@@ -107,7 +107,7 @@ class Dispatcher:
             seat.lane.assign(Assignment(trials, stock.number), stock)
         except CannotWrite:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._end(first, {}, "failed", Failure.of(error))
             return
         seat.assigned, seat.holds, seat.stock = trials, {trial.number for trial in trials}, stock

@@ -25,9 +25,10 @@ from lockstep.trainers.ranking import Monitor, metric_key
 from lockstep.trainers.recorder import Recorder
 from lockstep.trainers.start import starting
 from lockstep.trainers.storage import CannotWrite, Folder
+from lockstep.trainers.sweeps.isolation import with_changes
 from lockstep.trainers.sweeps.ledger import SweepRecord, Trial
 from lockstep.trainers.sweeps.pack import Unpackable
-from lockstep.trainers.sweeps.trials import Failure, Member, Trials, with_changes
+from lockstep.trainers.sweeps.trials import Failure, Member, Trials
 from lockstep.trainers.writer import Writer
 
 Carrier = Callable[[Stock, Callable[[], Trials], Writer], Unpackable | None]

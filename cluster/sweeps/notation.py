@@ -34,10 +34,17 @@ class Range:
 
 def parse(text: str, field: Field) -> Choices | Range | None:
     """None if the text is one value."""
-    if match := _RANGE.fullmatch(text.strip()):
+    if "..." not in text and (match := _RANGE.fullmatch(text.strip())):
         return _range(text, field, *match.groups())
     listed = text.removeprefix("grid:")
     is_grid = listed != text
+    if re.match(r"[-+.\de]*\d ?\.\.", listed) and not _takes(field, text):
+        raise Refused(
+            f"{field.name}={text} is not a range. Write one like 1e-4..1e-1, 1..9:log or, for a grid, 1..9:5."
+        )
+    with suppress(ValueError):
+        if isinstance(values := json.loads(listed), list) and not _takes(field, values):
+            return Choices(list(map(field.check, values)), is_grid)
     if not is_grid and ("," not in text or _is_one_value(text, field)):
         return None
     with suppress(ValueError):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from lockstep.cluster.sweeps.messages import Standing
@@ -43,6 +43,7 @@ class Roster:
         self.open: dict[int, Trial] = {}
         """Those that have not ended, in order."""
         self._has_value = any(trial.metrics for trial in self.trials)
+        self._retried = len({trial.setting for trial in self.trials if trial.status == "failed"})
         for trial in self.trials:
             # While nothing has worked, the fault was likely not the values', and may be mended by now.
             if not trial.has_ended or (trial.status == "failed" and not self._has_value):
@@ -100,17 +101,25 @@ class Roster:
 
     def check_failures(self, *, is_over: bool = False) -> None:
         """Raise if the first settings have all failed in one way, and their values are unlikely to be to blame."""
-        firsts = self.trials[:: len(self._repeats)][:_MANY]
-        failed = firsts[: next((n for n, trial in enumerate(firsts) if trial.status != "failed"), _MANY)]
+        firsts = self.trials[:: len(self._repeats)][: self._retried + _MANY]
+        failed = list(takewhile(lambda trial: trial.status == "failed", firsts))
+        new = len(failed) - self._retried
         if is_over and self.trials and all(trial.status == "failed" for trial in self.trials):
-            headline = f"All {len(self.trials)} trials failed. The first"
-        elif self._has_value or len(failed) < _FEW or len({re.sub(r"[\d.]+", "", t.cause) for t in failed}) > 1:
-            return
-        elif len(failed) == _MANY or not (Failure(failed[0].cause).is_divergence or self._share_a_value(failed)):
-            headline = f"The first {len(failed)} trials failed in the same way, so the sweep stops. The first"
+            headline = f"All {len(self.trials)} trials failed."
+        elif not self._has_value and new >= _FEW and self._alike(failed, new >= _MANY):
+            headline = (
+                f"The first {len(failed)} trials failed in the same way, so the sweep stops. "
+                "The same command tries them again, and then goes further."
+            )
         else:
             return
-        raise RunFailed(f"{headline} ended with:\n{(failed[0].traceback or failed[0].cause).rstrip()}")
+        raise RunFailed(f"{headline} The first ended with:\n{(failed[0].traceback or failed[0].cause).rstrip()}")
+
+    def _alike(self, failed: list[Trial], are_many: bool) -> bool:
+        if are_many:
+            return len({re.sub(r"[\d.]+", "", trial.cause) for trial in failed}) == 1
+        causes = {trial.cause for trial in failed}
+        return len(causes) == 1 and not Failure(causes.pop()).is_divergence and not self._share_a_value(failed)
 
     def _share_a_value(self, trials: list[Trial]) -> bool:
         varied = [name for name, axis in self.space.axes.items() if len(choices_of(axis) or "..") > 1]

@@ -3,12 +3,13 @@
 import math
 import pickle
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
 import cloudpickle
-from ray.tune.search import Searcher
+from ray.tune.search import BasicVariantGenerator, Repeater, Searcher
 
 from lockstep.cluster import ray_internals
 from lockstep.cluster.sweeps.notation import Choices
@@ -26,6 +27,10 @@ _FILE = "searcher.pickle"
 
 def search_for(space: Space, settings: Settings, monitor: Monitor, seed: int) -> "Search":
     given = settings.search
+    if not space.axes and (given == "tpe" or not (space.repeats or isinstance(given, Searcher))):
+        raise Refused("There is nothing to sweep. Give a field a range or a list, like lr=1e-4..1e-1.")
+    if isinstance(given, Repeater | BasicVariantGenerator):
+        raise Refused(f"In place of Tune's {type(given).__name__}, use repeat= and search='random' or 'grid'.")
     if isinstance(given, Searcher) or given == "tpe":
         return Adaptive(space, settings, monitor, seed)
     if given not in ("random", "grid"):
@@ -60,8 +65,6 @@ class Drawn(Search):
     """Grids and random draws. They follow from the seed and the setting's number, so nothing needs saving."""
 
     def __init__(self, space: Space, settings: Settings, seed: int) -> None:
-        if not space.axes and not space.repeats:
-            raise Refused("There is nothing to sweep. Give a field a range or a list, like lr=1e-4..1e-1.")
         self._space, self._seed = space, seed
         is_grid = settings.search == "grid"
         self._is_finite = is_grid or all(isinstance(axis, Choices) for axis in space.axes.values())
@@ -76,11 +79,10 @@ class Drawn(Search):
         if self._is_finite:  # A run is decided by its Trainer, so a second one would only repeat it.
             self.most = min(self.most, self._size)
         self._in_order = is_grid or self.most == self._size
-        self._points = product(*self._grid.values())
-        self._taken: set[str] = set()
 
     def resume(self, sweep: Folder, taken: Sequence[dict[str, Any]]) -> None:
-        self._taken = set(map(repr, taken))
+        self._grid = {name: self._grid[name] for name in self._space.axes if name in self._grid}
+        self._points, self._taken = product(*self._grid.values()), set(map(repr, taken))
 
     def suggest(self, setting: int) -> dict[str, Any] | None:
         seed = derive(self._seed, "sweep", setting)
@@ -115,10 +117,13 @@ class Adaptive(Search):
         except Exception as error:
             raise Refused(f"The searcher cannot be pickled, so it could not be resumed: {error}") from None
         metric, mode = ray_internals.goal_of(searcher, monitor)
-        if not searcher.set_search_properties(metric, mode, space.domains()) and space.axes:
+        with _asking(searcher):
+            takes_it = searcher.set_search_properties(metric, mode, space.domains())
+        if space.axes and not takes_it:
             raise Refused("The searcher has a space of its own, or takes none. Give ls.sweep an empty one.")
         self._searcher: Searcher = searcher
-        self._awaited: set[int] = set()
+        self._awaited: dict[int, dict[str, Any]] = {}
+        """The values of each setting that it has suggested, until it is told how that ended."""
 
     def resume(self, sweep: Folder, taken: Sequence[dict[str, Any]]) -> None:
         self._folder = sweep
@@ -131,21 +136,32 @@ class Adaptive(Search):
                 ) from None
 
     def suggest(self, setting: int) -> dict[str, Any] | None:
-        with borrowed(derive(self._seed, "sweep", setting)):
+        if setting in self._awaited:  # The sweep was killed before it had noted them.
+            return self._awaited[setting]
+        with borrowed(derive(self._seed, "sweep", setting)), _asking(self._searcher):
             values = self._searcher.suggest(str(setting))
         if values == Searcher.FINISHED:
             self.most = setting
         if not isinstance(values, dict):
             return None
-        self._awaited.add(setting)
+        self._awaited[setting] = self._space.record(values)
         self._folder.write(_FILE, cloudpickle.dumps((self._searcher, self._awaited)))
-        return self._space.record(values)
+        return self._awaited[setting]
 
     def tell(self, setting: int, value: float | None) -> None:
         if setting in self._awaited:
-            self._awaited.remove(setting)
+            del self._awaited[setting]
             result = None if value is None else {self._key: value}
             self._searcher.on_trial_complete(str(setting), result, error=value is None)
+
+
+@contextmanager
+def _asking(searcher: Searcher) -> Iterator[None]:
+    """These are how Tune's searchers refuse a space."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        raise Refused(f"{type(searcher).__name__} cannot search this space: {error}") from None
 
 
 def _tpe(seed: int) -> Searcher:

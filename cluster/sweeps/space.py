@@ -1,9 +1,8 @@
 """The fields that a sweep varies, and the Trainer that a trial's values come to."""
 
 import copy
-import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -17,10 +16,12 @@ from lockstep.cluster.sweeps import notation
 from lockstep.cluster.sweeps.notation import Choices, Range
 from lockstep.datasets.errors import Refused, suggest
 from lockstep.datasets.generators import borrowed
+from lockstep.trainers.construction import remade
 from lockstep.trainers.fields import REQUIRED, Field, recorded
 from lockstep.trainers.options import OPTIONS
-from lockstep.trainers.sweeps.watching import EVERYTHING, watching
 from lockstep.trainers.trainer import Trainer, trainer_fields
+
+_EXAMPLES = 10
 
 
 class Space:
@@ -38,12 +39,7 @@ class Space:
         for name in self.axes.keys() & self.repeats.keys():
             raise Refused(f"{name} is both swept and repeated. Choose one.")
         self._all = self.axes | self.repeats
-        self._originals = {
-            name: {repr(recorded(name, value)): value for value in values}
-            for name, axis in self._all.items()
-            if (values := choices_of(axis))
-        }
-        self._init_reads = _read_by_init(trainer)
+        self._originals = {name: {repr(recorded(name, v)): v for v in values} for name, values in self.listed().items()}
 
     @property
     def fields(self) -> set[str]:
@@ -64,21 +60,29 @@ class Space:
     def trainer(self, values: Mapping[str, Any]) -> Trainer:
         """As if it had been made with these stored values."""
         originals = {name: self._originals.get(name, {}).get(repr(value), value) for name, value in values.items()}
-        return with_values(self._trainer, originals, self._init_reads)
+        return with_values(self._trainer, originals)
 
-    def examples(self) -> list[dict[str, Any]]:
+    def listed(self) -> dict[str, list[Any]]:
+        """The values of each field that has a list of them."""
+        return {name: values for name, axis in self._all.items() if (values := choices_of(axis))}
+
+    def follow(self, order: Iterable[str]) -> None:
+        """Put the fields in the order of an earlier start, which is that of a grid."""
+        self.axes = {name: self.axes[name] for name in (*order, *self.axes) if name in self.axes}
+        self._all = self.axes | self.repeats
+
+    def examples(self) -> Iterator[dict[str, Any]]:
         """Stored values that are the same at each start: the first of each list, and then others."""
-        examples = []
-        for number in range(3):
-            lists = {n: values[-number % len(values)] for n, a in self._all.items() if (values := choices_of(a))}
-            examples.append(self.draw(number, lists))
-        return examples
+        for number in range(_EXAMPLES):
+            place = -(number + 1) // 2 if number % 2 else number // 2
+            yield self.draw(number, {name: values[place % len(values)] for name, values in self.listed().items()})
 
     def draw(self, seed: int, fixed: Mapping[str, Any]) -> dict[str, Any]:
         """Stored values, drawn for all that is not `fixed`."""
         with borrowed(seed):  # For the functions of tune.sample_from.
-            drawn = generate_variants({**self.domains(), **fixed}, random_state=np.random.default_rng(seed))
-            return self.record(next(drawn)[1])
+            spec = {**self.domains(), **fixed}
+            drawn = next(generate_variants(spec, random_state=np.random.default_rng(seed)))[1]
+        return self.record({name: drawn[name] for name in self._all if name in drawn})
 
     def _flat(self, given: Mapping[Any, Any], prefix: str = "", is_space: bool = True) -> Iterator[tuple[str, Any]]:
         for key, value in given.items():
@@ -117,23 +121,20 @@ def stand_ins(cls: type[Trainer], given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: (choices_of(axis) or [_plain(axis.sample())])[0] for name, axis in axes.items()}  # type: ignore[union-attr]
 
 
-def with_values(given: Trainer, values: Mapping[str, Any], init_reads: set[str] | None = None) -> Trainer:
-    """A copy of a Trainer, as if it had been made with these values."""
-    trainer, known = copy.copy(given), trainer_fields(type(given))
+def with_values(given: Trainer, values: Mapping[str, Any]) -> Trainer:
+    """A Trainer like the given one, as if it had been made with these values."""
+    known = trainer_fields(type(given))
     fields: dict[str, Any] = {}
     for name, value in values.items():
         field, *keys = name.split(".")
         if field not in known:
             raise Refused(f"{type(given).__name__} has no field {field!r}. {suggest(field, known)}")
         if keys:
-            whole = fields.setdefault(field, copy.deepcopy(getattr(trainer, field)))
+            whole = fields.setdefault(field, copy.deepcopy(getattr(given, field)))
             reduce(getitem, keys[:-1], whole)[keys[-1]] = value
         else:
             fields[field] = value
-    vars(trainer).update({name: known[name].check(value) for name, value in fields.items()})
-    if (_read_by_init(given) if init_reads is None else init_reads) & {*fields, EVERYTHING}:
-        _init(trainer)
-    return trainer
+    return remade(given, {name: known[name].check(value) for name, value in fields.items()})
 
 
 def _axis(field: Field, given: Any) -> Choices | Domain:
@@ -153,7 +154,8 @@ def _axis(field: Field, given: Any) -> Choices | Domain:
         if not len(values):
             raise Refused(f"The space has no value for {field.name}. Give it some.")
         checked = [field.check(_plain(value)) for value in values]
-        return Choices(checked, given.is_grid) if isinstance(given, Choices) else tune.choice(checked)
+        distinct = list({repr(recorded(field.name, value)): value for value in checked}.values())
+        return Choices(distinct, given.is_grid) if isinstance(given, Choices) else tune.choice(checked)
     if isinstance(given, Integer):
         field.check(given.lower), field.check(given.upper - 1)
     elif isinstance(given, Float) and math.isfinite(given.lower) and math.isfinite(given.upper):
@@ -161,24 +163,6 @@ def _axis(field: Field, given: Any) -> Choices | Domain:
         for share in (1e-9, 1 - 1e-9) if not isinstance(given.get_sampler(), Quantized) else (0, 1):
             field.check(given.lower + share * (given.upper - given.lower))
     return given
-
-
-def _read_by_init(trainer: Trainer) -> set[str]:
-    """The fields from which the Trainer's own `__init__` may work something out."""
-    init = type(trainer).__init__
-    if init.__module__.startswith("lockstep."):
-        return set()
-    read, probe = set(inspect.signature(init).parameters), copy.copy(trainer)
-    try:
-        with watching(probe, read.add):
-            _init(probe)
-    except TypeError:  # It takes other arguments, which only its caller knows.
-        return set()
-    return read
-
-
-def _init(trainer: Trainer) -> None:
-    type(trainer).__init__(trainer, **{name: vars(trainer)[name] for name in trainer_fields(type(trainer))})
 
 
 def choices_of(axis: Choices | Domain) -> list[Any] | None:

@@ -14,6 +14,7 @@ from lockstep.datasets.splits import make_readable, pipeline_of
 from lockstep.trainers import provenance
 from lockstep.trainers.options import Options
 from lockstep.trainers.preparation import check_monitor, prepare
+from lockstep.trainers.sweeps.isolation import with_changes
 from lockstep.trainers.sweeps.watching import EVERYTHING, watching
 from lockstep.trainers.trainer import Trainer
 
@@ -24,7 +25,8 @@ _SHARE_OF_MEMORY = 0.25
 class Stock:
     """What one call of `build_data` came to."""
 
-    def __init__(self, number: int, given: Trainer, options: Options) -> None:
+    def __init__(self, number: int, given: Trainer, options: Options, all_reads: set[str]) -> None:
+        """What it reads is added to `all_reads`, even if it fails."""
         self.number, self._before = number, dict(vars(given))
         places = {name: place for place, name in enumerate([*self._before, EVERYTHING])}
         with mmap.mmap(-1, len(places)) as flags:  # Shared with the forks that run functions of the data.
@@ -32,6 +34,7 @@ class Stock:
             def read(name: str) -> None:
                 if name in places:
                     flags[places[name]] = 1
+                    all_reads.add(name)
 
             @contextmanager
             def watch(trainer: Trainer) -> Iterator[None]:
@@ -41,8 +44,9 @@ class Stock:
                 if generators.states() != states:
                     read("seed")
 
-            self.built, splits, built = prepare(given, needs=("build_model", "step"), watch=watch)
+            self.built, splits, built = prepare(with_changes(given, {}), needs=("build_model", "step"), watch=watch)
             self.reads = {name for name, place in places.items() if flags[place]}
+        all_reads |= self.reads
         check_monitor(self.built, list(splits))
         self._set = set(built.attributes)
         self.record = provenance.describe(self.built, options, splits, built)
@@ -99,9 +103,8 @@ class Shelf:
             self._kept.remove(stock)
         else:
             with self._preparing():
-                stock = Stock(next(self._numbers), trainer, self._options)
+                stock = Stock(next(self._numbers), trainer, self._options, self.reads)
             self.by_number[stock.number] = stock
-            self.reads |= stock.reads
             known = {key: other.held[name] for other in self._kept if other.held for name, key in other.keys.items()}
             stock.held = {name: known[key] for name, key in stock.keys.items() if key in known}
         self._kept.append(stock)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lockstep import commands
+from lockstep import commands, sweep_arguments
 from lockstep.commands import COMMANDS
 from lockstep.datasets.errors import LockstepError, Refused, suggest
 from lockstep.trainers import dotted, tracebacks
@@ -77,11 +77,11 @@ def _run(
         raise Refused(f"Remove @dataclass from {cls.__name__}: a Trainer takes its fields without it.")
     fields = trainer_fields(cls)
     if "--help" in arguments or "-h" in arguments:
-        print(_help(program, name, cls, own, defaults))
+        print(_help(program, name, cls, own, {"keep": 1, **defaults} if name == "sweep" else defaults))
         return
     defaults, rest = dict(defaults), [argument for argument in rest if argument not in files]
     section = {} if "sweep" in fields else defaults.pop("sweep", {})
-    space, preset, rest = _swept(section, rest, fields, own) if name == "sweep" else ({}, {}, rest)
+    space, preset, rest = sweep_arguments.sort(section, rest, fields) if name == "sweep" else ({}, {}, rest)
     typed = _parse(rest, fields | OPTIONS | own, defaults | preset)
     settings = resolve(own, preset | {key: typed.pop(key) for key in own.keys() & typed.keys()}, "argument")
     called = [program] if program == "lockstep" else sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
@@ -94,32 +94,6 @@ def _run(
         return "run: " + shlex.join([*called, *kept, f"dir={dir}"])
 
     command(**settings).run(commands.Job(cls, defaults, typed, stages, how_to_resume, space, words))
-
-
-def _swept(
-    section: Any, arguments: list[str], fields: Mapping[str, Field], own: Mapping[str, Field]
-) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """The space, the settings that a job file's `sweep` section gives, and the arguments that give one value."""
-    from lockstep.cluster.sweeps import notation
-
-    if not isinstance(section, dict):
-        raise Refused("sweep in a job file is a mapping, with a range or a list for each field, and trials.")
-    space = {name: value for name, value in section.items() if name not in own}
-    single = []
-    for argument in arguments:
-        name, _, text = argument.partition("=")
-        whole = name.partition(".")[0]
-        if whole in fields and whole in own:
-            raise Refused(f"{whole} is both a field and a setting of sweep. Set the field in a job file, or rename it.")
-        if name == "workers" and "," in text:
-            raise Refused("A sweep varies only fields. Give one number of workers for all trials.")
-        space.pop(name, None)
-        field = fields.get(name, Field(name, Any, None))
-        if whole in fields and (axis := notation.parse(text, field)):
-            space[name] = axis
-        else:
-            single.append(argument)
-    return space, {name: value for name, value in section.items() if name in own}, single
 
 
 def _with_files(

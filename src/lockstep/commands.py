@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 from lockstep.datasets import importing
 from lockstep.datasets.errors import Refused
+from lockstep.trainers.fields import REQUIRED, recorded
 from lockstep.trainers.options import OPTIONS, Options
 from lockstep.trainers.pointers import Pointer
 from lockstep.trainers.sweeps.settings import Settings
-from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.trainer import Trainer, trainer_fields
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,21 @@ class Replay:
 
     def run(self, job: Job) -> None:
         from lockstep.replaying import replay_winner
+        from lockstep.trainers.sweeps.ledger import SweepRecord
         from lockstep.trainers.sweeps.sweep import Sweep
 
-        first = {n: v for trial in Sweep(self.sweep).lineage()[:1] for n, v in trial.values.items() if "." not in n}
-        replay_winner(job.trainer_class(**first | job.fields), self.sweep, job.options, job.how_to_resume)
+        sweep = Sweep(self.sweep)
+        stored = SweepRecord.read(sweep.folder).fields | {
+            n: v for t in sweep.lineage()[:1] for n, v in t.values.items()
+        }
+        for name, value in job.typed.items():
+            if name in stored and recorded(name, value) != stored[name]:
+                raise Refused(f"A replay has the sweep's fields, with {name}={stored[name]!r}. Leave {name} out.")
+        required = {
+            n: stored[n] for n, f in trainer_fields(job.trainer_class).items() if f.default is REQUIRED and n in stored
+        }
+        options = job.options | {"dir": job.typed.get("dir")}  # The usual one is the sweep's.
+        replay_winner(job.trainer_class(**required | job.fields), sweep, options, job.how_to_resume)
 
 
 _Checkpoint = Annotated[str, "best or latest of the run in dir, or the path of a run, a checkpoint or weights"]

@@ -12,9 +12,11 @@ from lockstep.datasets.errors import Refused
 from lockstep.fitting import start
 from lockstep.trainers import directory
 from lockstep.trainers.display import format_path
+from lockstep.trainers.fields import recorded
 from lockstep.trainers.loop import Rehearsal
 from lockstep.trainers.options import Options
 from lockstep.trainers.pointers import Pointer
+from lockstep.trainers.provenance import recorded_fields
 from lockstep.trainers.run import Run
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.sweeps.ledger import SweepRecord
@@ -25,17 +27,24 @@ from lockstep.trainers.trainer import Trainer
 def replay(trainer: Trainer, sweep: Sweep | str | os.PathLike[str], **options: Any) -> Run:
     """Each of the winner's ancestors is a run in `dir`, as far as the step where the next was forked from it.
 
-    Gives the last run. The same call again passes over those that are done.
+    The fields are the sweep's, whatever the Trainer has. Gives the last run.
     """
     return replay_winner(trainer, sweep, options, lambda dir: f"call ls.replay again with dir={dir!r}")
 
 
 def replay_winner(trainer: Trainer, sweep: Any, options: dict[str, Any], how_to_resume: Callable[[str], str]) -> Run:
     """`replay`, with the caller's own wording for how to resume."""
-    sweep, checked = sweep if isinstance(sweep, Sweep) else Sweep(sweep), Options(**options)
+    sweep = sweep if isinstance(sweep, Sweep) else Sweep(sweep)
     if not (lineage := sweep.lineage()):
         raise Refused(f"No trial of {sweep.dir} has a value, so there is no winner.")
-    workers = SweepRecord.read(sweep.folder).workers
+    record = SweepRecord.read(sweep.folder)
+    checked, workers = Options(**{"fork": record.method["fork"], **options}), record.workers
+    stored = record.fields | lineage[0].values
+    for name in record.retrain["objects"]:  # The record only describes these.
+        if recorded(name, getattr(trainer, name, None)) != (text := stored.pop(name, None)):
+            raise Refused(f"The winner has {name}={text}, which its record cannot give. Give the Trainer that value.")
+    own_fields = recorded_fields(trainer)
+    stored = {name: value for name, value in stored.items() if own_fields.get(name, ...) != value}
     folder = Folder.at(checked.dir) if checked.dir else directory.new_folder("replay")
     if folder.is_file or {"run.json", "sweep.json"} & folder.entries().keys():
         raise Refused(
@@ -44,7 +53,7 @@ def replay_winner(trainer: Trainer, sweep: Any, options: dict[str, Any], how_to_
     checked.dir = checked.dir or format_path(str(folder))
     with Launcher(checked) as launcher:
         for trial, child in zip(lineage, [*lineage[1:], None], strict=True):
-            own = with_values(trainer, trial.values)
+            own = with_values(trainer, stored | {n: v for n, v in trial.values.items() if isinstance(v, float)})
             own.micro_batch = own.micro_batch or math.ceil(own.batch_size / workers)
             cut = Rehearsal(child.parent["step"], None) if child and child.parent else None
             run = start(own, checked, launcher, how_to_resume, folder / trial.name, cut)

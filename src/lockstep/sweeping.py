@@ -17,12 +17,12 @@ from lockstep.cluster.sweeps.packing import Packing
 from lockstep.cluster.sweeps.roster import Roster
 from lockstep.datasets.errors import LockstepError, Refused, suggest
 from lockstep.trainers import directory
-from lockstep.trainers.display import format_path
+from lockstep.trainers.display import format_path, terminal
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.fields import without_credentials
 from lockstep.trainers.lock import Lock
 from lockstep.trainers.options import OPTIONS, Options
-from lockstep.trainers.signals import Signals
+from lockstep.trainers.signals import NOTICE, Signals
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.sweeps.disk import Disk
 from lockstep.trainers.sweeps.leaderboard import Leaderboard
@@ -56,7 +56,7 @@ def run_sweep(
     """`sweep`, with the words of the caller's command line that would train a single run."""
     checked = Options(**{"keep": 1, **options})
     checked.workers = checked.worker_range[0]  # More trials at a time do better than more workers for each.
-    began, signals = time.monotonic(), Signals()
+    began, signals = time.monotonic(), Signals(quiet=bool(terminal()))
     with Launcher(checked) as launcher:
         design = Design(trainer, given, settings, checked, launcher)
         folder = directory.claim(checked.dir, f"{type(trainer).__name__}-sweep", "sweep")
@@ -77,6 +77,7 @@ class _Start:
         self._design, self._folder, self._lock, self._signals = design, folder, lock, signals
         self._record, self._trials = design.open(folder, words)
         self._board = Leaderboard(self._record, self._trials)
+        self._owes_notice = bool(terminal())  # The live ranking would erase it, if the handler wrote it.
         limit = design.settings.time_limit
         self._limit = Duration.parse(limit).seconds if limit else math.inf
         self._began, self._note_at = began - self._record.seconds, 0.0
@@ -100,7 +101,7 @@ class _Start:
         """Says whether all trials have ended."""
         design, folder, board = self._design, self._folder, self._board
         settings, say = design.settings, board.say
-        total = design.search.most * math.prod(map(len, settings.repeat.values()))
+        total = design.search.most * math.prod(len(design.space.listed()[name]) for name in settings.repeat)
         board.introduce(format_path(str(folder)), None if total >= MOST_TRIALS and settings.time_limit else total)
         disk = Disk(folder, settings.max_gb, design.monitor, say)
         roster = Roster(folder, self._trials, design.space, design.search, design.stopping, design.monitor, disk, board)
@@ -126,6 +127,9 @@ class _Start:
     def _tick(self) -> bool:
         """Says whether to save and stop."""
         seconds = self._record.seconds = time.monotonic() - self._began
+        if self._signals.received and self._owes_notice:
+            self._owes_notice = False
+            self._board.say(NOTICE)
         self._board.draw()
         if seconds > self._note_at:
             self._note()

@@ -40,8 +40,8 @@ class Leaderboard:
     def introduce(self, where: str, trials: int | None) -> None:
         record, method = self._record, self._record.method
         self.say(
-            f"{record.trainer} in {where}: {'' if trials is None else f'{trials:,} '}trial{'s' * (trials != 1)} for the "
-            f"best {record.fields['monitor']}, search={method['search']}, stopping={method['stopping']}"
+            f"{record.trainer} in {where}: {'' if trials is None else f'{trials:,} '}trial{'s' * (trials != 1)} "
+            f"for the best {record.fields['monitor']}, search={method['search']}, stopping={method['stopping']}"
         )
         repeated = {name: f"the mean over {values}" for name, values in method["repeat"].items()}
         for name, text in (record.space | repeated).items():
@@ -66,7 +66,11 @@ class Leaderboard:
             if not self._live.is_started:
                 self._live.start()
                 self._live.console.show_cursor()  # A killed sweep could not bring it back.
-            lines = ["", *self.ranking(), f"{self.counts()}, after {format_time(self._record.seconds)}"]
+            lines = [
+                "",
+                *self.ranking()[: max(0, self._live.console.height - 4)],
+                f"{self.counts()}, after {format_time(self._record.seconds)}",
+            ]
             self._live.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
             self._draw_at = time.monotonic() + _REDRAW_SECONDS
 

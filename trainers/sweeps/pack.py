@@ -24,7 +24,7 @@ from lockstep.trainers.network import Network
 from lockstep.trainers.pools import Collect, Score
 from lockstep.trainers.replicas import Wishes
 from lockstep.trainers.stepper import Outcome, correction
-from lockstep.trainers.sweeps.layouts import RowsLast
+from lockstep.trainers.sweeps.mapped import Mapped
 from lockstep.trainers.trainer import overrides
 
 _Numbers = tuple[list[str], Tensor]
@@ -61,6 +61,8 @@ class Pack:
     def __init__(self, lead: Network, learners: Sequence[Learner], device: torch.device) -> None:
         """`lead` runs `step` for all. It has no optimizer, and its own weights are not used."""
         self._lead, self._learners, self._device = lead, learners, device
+        self._is_half = lead.trainer.precision not in ("fp32", "tf32")
+        self._rows_last = dict.fromkeys(("step", "eval_step"), not self._is_half)  # Autocast has its own rules.
         self._shared: dict[str, Tensor] = {}
         self._stacks: dict[str, Tensor] = {}
         self._trained: dict[str, list[Tensor]] = {}
@@ -73,6 +75,8 @@ class Pack:
             if is_frozen and all(torch.equal(tensor, own[0]) for tensor in own):
                 self._shared[name] = own[0]
                 continue
+            if len(set(own)) < len(own):
+                raise Unpackable("build_model gives each trial the same module")
             stack = torch.stack([tensor.detach() for tensor in own])
             for tensor, part in zip(own, stack, strict=True):
                 tensor.data = part
@@ -96,7 +100,10 @@ class Pack:
 
     def verify(self, step: int, share: Share) -> None:
         """Refuse a step whose gradients would differ from each trial's own, as when it draws other random numbers."""
-        micro_batch, tolerance = share.micro_batches[0], 0.01 if self._lead.trainer.precision == "fp32" else 0.2
+        if any(_settings(learner) != _settings(self._learners[0]) for learner in (self._lead, *self._learners)):
+            raise Unpackable("something besides build_model sets an attribute or a hook of the model")
+        micro_batch, tolerance = share.micro_batches[0], 1e-3 if self._device.type == "cpu" else 1e-2
+        tolerance = tolerance if self._lead.trainer.precision == "fp32" else 0.2
         for buffers in self._buffers:
             buffers.begin()
         self._lead.set_step(step)
@@ -156,9 +163,9 @@ class Pack:
                 for micro_batch in micro_batches:
                     if stop_requested():
                         raise Unpackable("it is to stop")
-                    seed_all(derive(lead.trainer.seed, f"evaluate {split}", micro_batch.number), self._device)
+                    seed = derive(lead.trainer.seed, f"evaluate {split}", micro_batch.number)
                     try:
-                        parts.append(self._mapped("eval_step", micro_batch, None)[1])
+                        parts.append(self._mapped("eval_step", micro_batch, None, seed)[1])
                     finally:
                         for buffers in self._buffers:
                             buffers.put_back()
@@ -182,21 +189,25 @@ class Pack:
 
     def _backward(self, step: int, share: Share, micro_batch: MicroBatch) -> tuple[Sequence[Any], _Numbers]:
         """The gradients, and what the metrics come to."""
-        seed_all(derive(self._lead.trainer.seed, "train", step, micro_batch.number), self._device)
+        seed = derive(self._lead.trainer.seed, "train", step, micro_batch.number)
         accumulates = len(share.micro_batches) > 1
         gathering.sharers.set(Unpackable("it calls ls.gather under accumulation") if accumulates else None)
         with one_row_batch_norm(self._lead.modules) if share.batch_rows == 1 else nullcontext():
-            losses, numbers = self._mapped("step", micro_batch, share)
+            losses, numbers = self._mapped("step", micro_batch, share, seed)
         gathering.sharers.set(None)
         return torch.autograd.grad(losses, self._leaves, torch.ones_like(losses), allow_unused=True), numbers
 
-    def _mapped(self, method: str, micro_batch: MicroBatch, share: Share | None) -> tuple[Tensor, _Numbers]:
+    def _mapped(self, method: str, micro_batch: MicroBatch, share: Share | None, seed: int) -> tuple[Tensor, _Numbers]:
         """One forward pass of all. With a `share`, it also gives each trial's loss."""
         names: list[str] = []
+        rows_last = self._rows_last[method]
+        seed_all(seed, self._device)
 
         def forward(*stacked: Tensor) -> tuple[Tensor, Tensor]:
-            with self._lead_holding(stacked), RowsLast():
+            with self._lead_holding(stacked), Mapped(rows_last, self._device) as mode:
                 outputs = self._lead.call(method, micro_batch.columns)
+            if mode.has_drawn and (rows_last or not share or self._is_half):
+                raise RuntimeError("random numbers that may follow strides or dtypes, where no check would show it")
             if not share and any(isinstance(value, Collect | Score) for value in outputs.values()):
                 raise Unpackable("it collects values")
             sums = _sums(outputs, micro_batch)
@@ -206,7 +217,15 @@ class Pack:
             ).detach()
             return _loss(sums, share) if share else numbers, numbers
 
-        losses, numbers = torch.vmap(forward, randomness="same")(*self._stacks.values())
+        try:
+            losses, numbers = torch.vmap(forward, randomness="same")(*self._stacks.values())
+        except RuntimeError:
+            if not rows_last:
+                raise
+            self._rows_last[method] = False
+            for buffers in self._buffers:
+                buffers.put_back()
+            return self._mapped(method, micro_batch, share, seed)
         return losses, (names, numbers)
 
     def _added(self, parts: Iterable[_Numbers]) -> list[Sums]:
@@ -239,6 +258,18 @@ def _tensors(network: Network) -> dict[str, Tensor]:
     """The parameters and the saved buffers, with one name for each that is tied."""
     modules, saved = network.modules, network.modules.state_dict(keep_vars=True)
     return dict(modules.named_parameters()) | {name: b for name, b in modules.named_buffers() if name in saved}
+
+
+def _settings(network: Network) -> list[Any]:
+    """What the pack would miss of a trial's model, since it takes only the tensors."""
+    return [
+        {
+            name: len(value) if name.endswith("hooks") else value
+            for name, value in vars(module).items()
+            if name.endswith("hooks") or (isinstance(value, int | float | str) and not name.startswith("_"))
+        }
+        for module in network.modules.modules()
+    ]
 
 
 def _sums(outputs: Any, micro_batch: MicroBatch) -> Sums:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shlex
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -41,8 +43,7 @@ class Sweep:
     @property
     def runs(self) -> list[Run]:
         """The run of each trial that has one, in order of number."""
-        folders = [self.folder / trial.name for trial in read_trials(self.folder)]
-        return [Run(folder) for folder in folders if (folder / run_json.NAME).is_file]
+        return [Run(self.folder / trial.name) for trial in read_trials(self.folder) if self._has_run(trial)]
 
     @property
     def best(self) -> Run | None:
@@ -92,28 +93,45 @@ class Sweep:
         if not lineage:
             return None
         words, given, where = record.retrain["words"], record.retrain["fields"], format_path(self.dir)
+        values, objects = lineage[0].values, record.retrain["objects"]
         if len(lineage) > 1 and words:
             return shlex.join([*words["program"], "replay", *words["arguments"], f"sweep={where}"])
         if len(lineage) > 1:
-            return f"ls.replay({record.trainer}({_keywords(given)}), {where!r})"
-        values = lineage[0].values
+            fields = given | {name: value for name, value in values.items() if name in objects}
+            return f"ls.replay({record.trainer}({_keywords(fields, objects)}), {where!r})"
         if words:
-            typed = [f"{name}={v if isinstance(v, str) else json.dumps(v)}" for name, v in values.items()]
+            typed = [f"{name}={_typed(v)}" for name, v in values.items()]
             return shlex.join([*words["program"], *["train"] * words["names_train"], *words["arguments"], *typed])
         run = Run(self.folder / lineage[0].name).fields
-        fields = given | {name: run[name] for name in dict.fromkeys(name.partition(".")[0] for name in values)}
-        workers = f", workers={record.workers}" * (record.workers > 1)
-        return f"ls.fit({record.trainer}({_keywords(fields)}){workers})"
+        fields = given | {name: values.get(name, run[name]) for name in (name.partition(".")[0] for name in values)}
+        options = f", workers={record.workers}" * (record.workers > 1)
+        options += f", fork={record.method['fork']!r}" * bool(record.method["fork"])
+        return f"ls.fit({record.trainer}({_keywords(fields, objects)}){options})"
 
     def lineage(self) -> list[Trial]:
         """The winner, after the trials that population-based training made it from."""
         trials = read_trials(self.folder)
         placed = ranked(trials, SweepRecord.read(self.folder).monitor)
-        line = [placed[0].trial] if placed and placed[0].mean is not None else []
+        line = list(islice((trial for trial, mean in placed if mean is not None and self._has_run(trial)), 1))
         while line and line[0].parent:
             line.insert(0, trials[line[0].parent["trial"]])
         return line
 
+    def _has_run(self, trial: Trial) -> bool:
+        return (self.folder / trial.name / run_json.NAME).is_file
 
-def _keywords(fields: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in fields.items())
+
+def _keywords(fields: dict[str, Any], objects: list[str]) -> str:
+    """A class or a function is recorded by its name."""
+    return ", ".join(
+        f"{name}={str(value).removeprefix('__main__.') if name in objects else repr(value)}"
+        for name, value in fields.items()
+    )
+
+
+def _typed(value: Any) -> str:
+    """Text is quoted where it could be read as anything else."""
+    is_plain = isinstance(value, str) and re.fullmatch(
+        r"(?!(?i:none|null|true|false|nan|inf.*)$)[A-Za-z/][\w./-]*", value
+    )
+    return value if is_plain else json.dumps(value)

@@ -1,6 +1,5 @@
 """A worker's part in a sweep: one trial, or a pack of them, for as long as the sweep lets each go on."""
 
-import copy
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,18 +7,17 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from lockstep.datasets.errors import LockstepError
 from lockstep.datasets.feed import Feed
-from lockstep.trainers import codec, tracebacks
+from lockstep.trainers import tracebacks
 from lockstep.trainers.events import Asked, Event, Left, Link, Turn
 from lockstep.trainers.learner import Diverged
 from lockstep.trainers.loop import Loop, Training
 from lockstep.trainers.network import Network, at_work
-from lockstep.trainers.preparation import own_copy
 from lockstep.trainers.storage import CannotWrite
+from lockstep.trainers.sweeps.isolation import as_in, with_changes
 from lockstep.trainers.sweeps.pack import Pack, Unpackable, check_packable
 from lockstep.trainers.sweeps.watching import EVERYTHING, watching
 from lockstep.trainers.tasks import Rank
@@ -40,8 +38,13 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, LockstepError):
-            return cls("Diverged: " * isinstance(error, Diverged) + str(error).partition("\n")[0][:500], str(error))
-        return cls(f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")[:500], tracebacks.describe(error))
+            return cls("Diverged: " * isinstance(error, Diverged) + _first_line(str(error)), str(error))
+        return cls(_first_line(f"{type(error).__name__}: {error}"), tracebacks.describe(error))
+
+
+def _first_line(text: str) -> str:
+    line = text.partition("\n")[0].rstrip(": ")
+    return line if len(line) < 500 else f"{line[:500]}..."
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,6 @@ class Member:
     changes: dict[str, Any]
     """The attributes in which its Trainer differs from the one that built the data."""
     training: Training
-
-
-def with_changes(built: Trainer, changes: Mapping[str, Any]) -> Trainer:
-    """A trial's own Trainer. What it does to its attributes reaches no other trial."""
-    trainer = copy.copy(built)
-    vars(trainer).update(changes)
-    mutable = list | dict | set | np.ndarray | torch.Tensor
-    small = {name: v for name, v in vars(trainer).items() if isinstance(v, mutable) and codec.small_form(v)}
-    vars(trainer).update(copy.deepcopy(small))
-    return own_copy(trainer, ())
 
 
 @dataclass(frozen=True)
@@ -74,7 +67,7 @@ class Trials:
         """`rank.trainer` is the one that built the data."""
         turns, first = _Turns(rank), self.members[0]
         trainers = [with_changes(rank.trainer, member.changes) for member in self.members]
-        with _as_in(rank.trainer, first.changes):
+        with as_in(rank.trainer, first.changes):
             if len(trainers) == 1:
                 self._alone(replace(rank, trainer=trainers[0], link=turns.link(first.trial)), turns)
                 return None
@@ -96,19 +89,6 @@ class Trials:
                 raise
             result = Failure.of(error)
         turns.send(member.trial, Left(result))
-
-
-@contextmanager
-def _as_in(built: Trainer, changes: Mapping[str, Any]) -> Iterator[None]:
-    """Functions of the data read the Trainer that built it."""
-    before, dtype = dict(vars(built)), torch.get_default_dtype()
-    vars(built).update(changes)
-    try:
-        yield
-    finally:
-        vars(built).clear()
-        vars(built).update(before)
-        torch.set_default_dtype(dtype)
 
 
 class _Turns:
@@ -175,8 +155,8 @@ class _Together:
                     own = replace(rank, trainer=trainer, link=self._turns.link(member.trial))
                     loop = self._loops[member.trial] = Loop(member.training, own, feeds)
                     check_packable(loop.learner)
-                    if loop.watches_steps:
-                        raise Unpackable("a hook has after_step")
+                    if loop.hooks.watch("after_step") or loop.hooks.watch("after_epoch"):
+                        raise Unpackable("a hook has after_step or after_epoch")
                     loop.begin()
             self._settle(list(self._loops))
             if self._loops:
@@ -256,7 +236,9 @@ class _Together:
         except (Unpackable, CannotWrite):
             raise
         except Exception as error:
-            raise self._misread or Unpackable(Failure.of(error).cause) from None
+            raise self._misread or Unpackable(
+                f"a pack fails with {Failure.of(error).cause.partition('. ')[0]}"
+            ) from None
         if self._misread:  # The Trainer's code has caught it.
             raise self._misread
 

@@ -10,6 +10,7 @@ from lockstep.trainers.trainer import Trainer
 EVERYTHING = "__dict__"
 """Stands for all attributes, as when the Trainer is pickled or copied."""
 
+_HARMLESS = ("lockstep.", "functools")  # The second is where a cached property keeps its value.
 _watchers: dict[int, Callable[[str], None]] = {}
 
 
@@ -31,6 +32,6 @@ def _read(trainer: Trainer, name: str) -> Any:
     if watcher := _watchers.get(id(trainer)):
         if name == "__reduce_ex__":
             watcher(EVERYTHING)
-        elif name != "__dict__" or not sys._getframe(1).f_globals.get("__name__", "").startswith("lockstep."):
+        elif name != "__dict__" or not sys._getframe(1).f_globals.get("__name__", "").startswith(_HARMLESS):
             watcher(name)
     return object.__getattribute__(trainer, name)
