@@ -10,6 +10,7 @@ from toys import Average, assert_close, assert_same_run
 from toys import rows as toy_rows
 
 import lockstep as ls
+from lockstep.trainers.sweeps.mapped import Mapped
 
 THREE = {"lr": RATES[:5:2]}
 
@@ -258,3 +259,28 @@ def test_a_pack_refuses_what_a_run_refuses():
 
     with pytest.raises(ls.RunFailed, match="requires_grad changed"):
         sweep(Freezes(), THREE, pack=3, parallel=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "sum", "label_smoothing": 0.1}, {"reduction": "none"}])
+@pytest.mark.parametrize("bias", [True, False])
+def test_rows_last_gives_what_vmap_does(options, bias):
+    """A pack would fall back on vmap's own rules in silence."""
+    x, y = torch.randn(5, 4), torch.tensor([0, 2, -100, 1, 1])
+    stacks = [torch.randn(2, *shape, requires_grad=True) for shape in ((6, 4), (6,), (3, 6), (3,))]
+
+    def forward(first, first_bias, last, last_bias):
+        hidden = F.linear(x, first, first_bias if bias else None).relu()
+        logits = F.linear(hidden, last, last_bias if bias else None)
+        strides.append(logits.stride(0))
+        return F.cross_entropy(logits, y, **options)
+
+    def mapped(*tensors):
+        with Mapped(True, x.device):
+            return forward(*tensors)
+
+    strides, results = [], []
+    for function in (forward, mapped):
+        losses = torch.vmap(function)(*stacks)
+        results.append([losses, *torch.autograd.grad(losses.sum(), stacks, materialize_grads=True)])
+    torch.testing.assert_close(*results)
+    assert strides == [3, 1]

@@ -1,10 +1,15 @@
-"""What a few of torch's functions do in a pack's forward pass, in place of vmap's own rules."""
+"""What a few of torch's functions do in a pack's forward pass, in place of vmap's own rules.
+
+It reaches the stacked tensors through parts of torch that are not public, since a custom rule for vmap takes longer
+than a small layer does. `Pack.verify` checks the outcome.
+"""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _functorch as functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode
 
@@ -37,12 +42,9 @@ class Mapped(TorchFunctionMode):
         if not self._rows_last:
             return func(*args, **kwargs or {})
         if func is F.linear and len(args) == 3 and args[0].ndim == args[1].ndim == 2 and _is_mapped(args[1]):
-            inputs, weight, bias = args
-            is_shared = not _is_mapped(inputs) and not inputs.requires_grad
-            outputs = _OfShared.apply(inputs, weight) if is_shared else weight @ inputs.T
-            return (outputs if bias is None else outputs + bias.unsqueeze(1)).T
-        if func is F.cross_entropy and args[0].ndim == 2 and args[1].ndim == 1 and args[0].stride(0) == 1:
-            return func(args[0].T.unsqueeze(0), args[1].unsqueeze(0), **kwargs).squeeze(0)
+            return _linear(*args)
+        if func is F.cross_entropy and _is_plain_cross_entropy(*args, **kwargs):
+            return _cross_entropy(*args, **kwargs)
         if func in (Tensor.argmax, torch.argmax) and args:  # Several times as fast along the last axis in memory.
             args = (args[0].contiguous(), *args[1:])
         return func(*args, **kwargs or {})
@@ -60,24 +62,47 @@ class Mapped(TorchFunctionMode):
         return values.mul_(mask) if inplace else values * mask
 
 
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weights = _stack_of(weight)
+    biases = None if bias is None else _stack_of(bias).unsqueeze(-1)
+    if _is_mapped(inputs) or inputs.requires_grad:
+        columns = _stack_of(inputs).mT.expand(len(weights), -1, -1)
+        outputs = weights @ columns if biases is None else torch.baddbmm(biases, weights, columns)
+    else:
+        with temporarily_clear_interpreter_stack():
+            outputs = _Stacked.apply(inputs, weights)
+        outputs = outputs if biases is None else outputs + biases
+    return _mapped_like(weight, outputs.mT)
+
+
+def _is_plain_cross_entropy(
+    logits: Tensor, labels: Tensor, weight: Any, size_average: Any, reduce: Any, **_: Any
+) -> bool:
+    is_plain = weight is size_average is reduce is None and logits.ndim == 2 and labels.dtype == torch.int64
+    return is_plain and labels.shape == logits.shape[:1] and _is_mapped(logits) and not _is_mapped(labels)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, reduction: str, **others: Any) -> Tensor:
+    stack = _stack_of(logits)
+    losses = F.cross_entropy(stack.mT, labels.expand(len(stack), -1), reduction="none", **others)
+    losses = losses if reduction == "none" else losses.sum(1)
+    return _mapped_like(logits, losses / (labels != others["ignore_index"]).sum() if reduction == "mean" else losses)
+
+
 def _is_mapped(tensor: Tensor) -> bool:
-    return torch.func.debug_unwrap(tensor) is not tensor
+    return functorch.is_batchedtensor(tensor)
 
 
-class _OfShared(torch.autograd.Function):
-    """`weight @ inputs.T`. Only its rule for vmap is ever used."""
+def _stack_of(tensor: Tensor) -> Tensor:
+    """The values of all trials, or for a tensor that is not mapped its own."""
+    if not _is_mapped(tensor):
+        return tensor
+    stack, axis = functorch.get_unwrapped(tensor), functorch.maybe_get_bdim(tensor)
+    return stack.movedim(axis, 0) if axis else stack
 
-    @staticmethod
-    def forward(inputs: Tensor, weight: Tensor) -> Tensor:
-        return weight @ inputs.T
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, inputs: Tensor, weights: Tensor) -> tuple[Tensor, int]:
-        return _Stacked.apply(inputs, weights.movedim(in_dims[1], 0) if in_dims[1] else weights), 0
+def _mapped_like(other: Tensor, stack: Tensor) -> Tensor:
+    return functorch._add_batch_dim(stack, 0, functorch.maybe_get_level(other))
 
 
 class _Stacked(torch.autograd.Function):
