@@ -111,7 +111,7 @@ def tuned(trainable, **settings):
     tune.Tuner(
         trainable,
         param_space={"lr": tune.grid_search(RATES)},
-        tune_config=tune.TuneConfig(metric="accuracy", mode="max", scheduler=scheduler, reuse_actors=True, **settings),
+        tune_config=tune.TuneConfig(metric="accuracy", mode="max", scheduler=scheduler, **settings),
         run_config=tune.RunConfig(storage_path=str(job.OUT)),
     ).fit()
     seen = [json.loads(line)["accuracy"] for line in (job.OUT / "epochs.jsonl").read_text().splitlines()]
@@ -126,7 +126,7 @@ def with_tune():
         torch.manual_seed(0)
         as_in_the_guides(job.MODEL(), config["lr"], loaders(SIZE), tune)
 
-    return tuned(trial)
+    return tuned(trial, reuse_actors=True)
 
 
 def with_tune_and_train():

@@ -36,7 +36,7 @@ def main(trials):
                 sweep = ls.sweep(OneStep(), {"lr": "1e-4..1e-1"}, trials, dir=folder, parallel=1, **options)
             gaps = np.diff([run.history["time"][0].as_py() for run in sweep.runs]) * 1000
             size = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
-            cells = [f"{value:.0f} ms" for value in (gaps[:100].mean(), gaps[-100:].mean(), gaps.max())]
+            cells = [f"{value:.0f} ms" for value in (*map(np.median, (gaps[:100], gaps[-100:])), gaps.max())]
             print(f"| {title} | {' | '.join(cells)} | {size / 1e6:.0f} MB |", flush=True)
 
 

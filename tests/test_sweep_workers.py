@@ -6,6 +6,7 @@ import time
 
 import pytest
 import ray
+import torch
 from sweeps import RATES, Four, assert_same_sweep, column, note, notes, once, sweep
 from toys import assert_same_run, here
 
@@ -17,6 +18,13 @@ pytestmark = pytest.mark.usefixtures("cluster")
 class Watched(Four):
     dropout = 0.1
     micro_batch = 6
+
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        self.rate = self.lr
+
+    def build_optimizer(self, model):
+        return torch.optim.AdamW(model.parameters(), self.rate)
 
     def build_data(self):
         note("builds")

@@ -51,7 +51,7 @@ class Shortcut:
         optimizer = self._optimizer
         calls = self._calls() if self._applies else None
         if calls is None:
-            if skip is not None:
+            if skip is not None or hasattr(optimizer, "found_inf"):
                 optimizer.found_inf = skip  # type: ignore[attr-defined]
             optimizer.step()
             if self._applies is None:

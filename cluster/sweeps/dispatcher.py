@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
-from lockstep.cluster.sweeps.lane import SAVE_AND_STOP, Plan
 from lockstep.cluster.sweeps.lanes import Handle
 from lockstep.cluster.sweeps.messages import Assignment, Free, Question, Released, Said
 from lockstep.cluster.sweeps.packing import Packing
+from lockstep.cluster.sweeps.plan import SAVE_AND_STOP, Plan
 from lockstep.cluster.sweeps.roster import Roster
 from lockstep.cluster.sweeps.stock import Shelf
 from lockstep.cluster.sweeps.stopping import Verdict

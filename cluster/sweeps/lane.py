@@ -1,53 +1,29 @@
 """A lane takes one assignment after another, and writes the directories of its trials as `ls.fit` would."""
 
-import copy
-import math
 import pickle
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from threading import Lock
 from typing import Any
 
-from lockstep.cluster.sweeps.messages import Assignment, Free, Question, Released, Said, Standing
-from lockstep.cluster.sweeps.space import Space
+from lockstep.cluster.sweeps.messages import Assignment, Free, Question, Released, Said
+from lockstep.cluster.sweeps.open_trial import OpenTrial
+from lockstep.cluster.sweeps.plan import ABORT, Plan
 from lockstep.cluster.sweeps.stock import Stock, same
 from lockstep.datasets.errors import NoRoom, RunFailed
 from lockstep.datasets.splits import serving
-from lockstep.trainers import board, checkpoints, history, provenance
 from lockstep.trainers.display import Display
-from lockstep.trainers.events import Asked, Event, Left, Logged, Snapshot, Turn
+from lockstep.trainers.events import Asked, Event, Left, Snapshot, Turn
 from lockstep.trainers.loop import Rollback
-from lockstep.trainers.options import Options
-from lockstep.trainers.pointers import Pointer
-from lockstep.trainers.ranking import Monitor, metric_key
 from lockstep.trainers.recorder import Recorder
-from lockstep.trainers.start import starting
-from lockstep.trainers.storage import CannotWrite, Folder
-from lockstep.trainers.sweeps.isolation import with_changes
-from lockstep.trainers.sweeps.ledger import SweepRecord, Trial
+from lockstep.trainers.storage import CannotWrite
+from lockstep.trainers.sweeps.ledger import Trial
 from lockstep.trainers.sweeps.pack import Unpackable
 from lockstep.trainers.sweeps.trials import Failure, Member, Trials
 from lockstep.trainers.writer import Writer
 
 Carrier = Callable[[Stock, Callable[[], Trials], Writer], Unpackable | None]
 """Runs the task on the lane's workers. It is made anew for each try."""
-
-SAVE_AND_STOP, ABORT = 1, 2
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What all lanes of a sweep work from."""
-
-    folder: Folder
-    record: SweepRecord
-    space: Space
-    options: Options
-    stocks: Mapping[int, Stock]
-    order: Any
-    """One shared byte: 0, `SAVE_AND_STOP` or `ABORT`."""
 
 
 class Aborted(BaseException):
@@ -63,7 +39,7 @@ class Lane(Writer):
         """`pulse` is a shared number that moves while the trials do."""
         self._plan, self._connection, self._carry, self._pulse = plan, connection, carry, pulse
         self._sending = Lock()
-        self._open: dict[int, _OpenTrial] = {}
+        self._open: dict[int, OpenTrial] = {}
         self._saver: Recorder | None = None
         self._turn = -1
         self.display, self.signals = _Relay(self.say), None
@@ -150,7 +126,7 @@ class Lane(Writer):
     def _take(self, trial: Trial, stock: Stock) -> None:
         self._turn = trial.number
         try:
-            opened = self._open[trial.number] = _OpenTrial(trial, stock, self._plan)
+            opened = self._open[trial.number] = OpenTrial(trial, stock, self._plan)
         except CannotWrite:
             raise
         except Exception as error:
@@ -209,72 +185,3 @@ class _Relay(Display):
 
     def say(self, line: str) -> None:
         self._say(line)
-
-
-class _OpenTrial:
-    """A start on a trial's directory."""
-
-    def __init__(self, trial: Trial, stock: Stock, plan: Plan) -> None:
-        self._monitor: Monitor = plan.record.monitor
-        self.changes = stock.changes(plan.space.trainer(trial.values))
-        trainer, options = with_changes(stock.built, self.changes), copy.copy(plan.options)
-        trainer.micro_batch = trainer.micro_batch or math.ceil(trainer.batch_size / plan.record.workers)
-        self.changes["micro_batch"] = trainer.micro_batch
-        if parent := trial.parent:  # Once it has a checkpoint of its own, the parent's may be gone.
-            folder = plan.folder / Trial(parent["trial"], 0, {}).name / checkpoints.name_at(parent["step"])
-            options.fork = Pointer.to(folder) if trial.step is None else None
-        record = provenance.with_settings(stock.record, trainer, options, stock.splits)
-        with ExitStack() as stack:
-            self.start = stack.enter_context(
-                starting(trainer, options, stock.splits, record, plan.folder / trial.name, quiet=True, contested=False)
-            )
-            self.is_over = self.start.is_over()
-            if not self.is_over:
-                self.recorder = stack.enter_context(self.start.recording(None))
-            if trial.step is None:
-                repeat = plan.record.method["repeat"]
-                board.write_hparams(self.start.folder, {n: v for n, v in trial.values.items() if n not in repeat})
-            self._read_evaluations()
-            self.close = stack.pop_all().close
-
-    def task(self) -> Any:
-        task = self.start.task()
-        latest = self.start.keeper.latest
-        if not latest or latest.step != self._heard_up_to:  # It has gone back.
-            self._read_evaluations()
-        return task
-
-    def send(self, event: Event) -> None:
-        self.recorder.send(event)
-        if isinstance(event, Logged):
-            self._heard_up_to = -1
-            if event.is_evaluation:
-                for split, values in event.splits.items():
-                    for name, value in values.items():
-                        self._note(history.Row(event.step, event.epoch, event.time, split, name, value))
-
-    def standing(self) -> Standing:
-        keeper, monitor = self.start.keeper, self._monitor
-        step = keeper.latest.step if keeper.latest else None
-        evaluations = [metrics for at, metrics in self._evaluations.items() if at <= (step or 0)]
-        finite = [{name: v if math.isfinite(v) else None for name, v in one.items()} for one in evaluations]
-        scored = [(score, place) for place, one in enumerate(evaluations) if (score := monitor.score(one)) is not None]
-        return {
-            "step": step,
-            "epoch": self.start.epochs_at(step or 0),
-            "curve": [one.get(monitor.key) for one in finite],
-            "metrics": finite[min(scored)[1]] if scored else {},
-            "bytes": keeper.size,
-        }
-
-    def _read_evaluations(self) -> None:
-        self._evaluations: dict[int, dict[str, float]] = {}
-        latest = self.start.keeper.latest
-        self._heard_up_to = latest.step if latest else -1
-        for row in history.as_rows(history.read(self.start.folder).slice(0, latest.history_rows)) if latest else ():
-            if row.split in self.start.splits and row.split != "train":
-                self._note(row)
-
-    def _note(self, row: history.Row) -> None:
-        if row.step:  # Before the first step, no value has taken effect.
-            self._evaluations.setdefault(row.step, {})[metric_key(row.split, row.name)] = row.value

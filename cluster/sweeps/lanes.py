@@ -1,6 +1,7 @@
 """Where lanes run: in forks of this process, or in threads that each have a group of Ray Train workers."""
 
 import ctypes
+import gc
 import multiprocessing
 import sys
 import threading
@@ -16,8 +17,9 @@ import torch
 
 from lockstep.cluster.launcher import Launcher
 from lockstep.cluster.placement import Placement
-from lockstep.cluster.sweeps.lane import ABORT, Lane, Plan
+from lockstep.cluster.sweeps.lane import Lane
 from lockstep.cluster.sweeps.messages import Assignment
+from lockstep.cluster.sweeps.plan import ABORT, Plan
 from lockstep.cluster.sweeps.stock import Stock
 from lockstep.datasets import forks, importing
 from lockstep.datasets.feed import Here
@@ -150,6 +152,7 @@ class Forked(Handle):
 
     @staticmethod
     def _carry(stock: Stock, task: Callable[[], Any], lane: Any) -> Any:
+        gc.collect()  # The last trial's model may be in a cycle of references.
         return task().run(Rank(stock.built, stock.splits, stock.supply, Group(torch.device("cpu")), lane))
 
 

@@ -11,9 +11,9 @@ from typing import Any
 from lockstep.cluster.launcher import Launcher
 from lockstep.cluster.sweeps.design import Design
 from lockstep.cluster.sweeps.dispatcher import Dispatcher
-from lockstep.cluster.sweeps.lane import Plan
 from lockstep.cluster.sweeps.lanes import opened_lanes
 from lockstep.cluster.sweeps.packing import Packing
+from lockstep.cluster.sweeps.plan import Plan
 from lockstep.cluster.sweeps.roster import Roster
 from lockstep.datasets.errors import LockstepError, Refused, suggest
 from lockstep.trainers import directory
