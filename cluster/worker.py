@@ -58,7 +58,7 @@ def serve(mailbox: Any) -> None:
             with printing_to(lambda line: link.send(mail.Printed(rank, line))), ray_internals.lean_data():
                 logging.getLogger("ray.data").setLevel(logging.ERROR)
                 if link.group:
-                    gc.collect()  # DDP keeps the last job's model in a cycle of references.
+                    gc.collect()  # The last job's model may be in a cycle of references.
                 if (jobs := jobs + 1) == 2:
                     gc.freeze()  # Later collections need not walk what the first job imported.
                 job: Job = ray.get(begin.job)

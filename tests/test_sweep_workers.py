@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sys
 import time
+import weakref
 
 import pytest
 import ray
@@ -83,3 +85,15 @@ def test_packs_and_a_population_take_only_the_room_that_other_jobs_leave(capsys)
     output = capsys.readouterr().out
     assert "2 at a time" in output and "unpacked" not in output
     assert_same_sweep(result, here(ls.sweep, Watched(), {"lr": "1e-4..0.3"}, 6, stopping="pbt"))
+
+
+def test_a_warm_worker_keeps_no_earlier_trials_weights():
+    class Counts(Four):
+        def build_model(self):
+            model, earlier = super().build_model(), vars(sys).setdefault("earlier_weights", [])
+            note("alive", sum(weight() is not None for weight in earlier))
+            earlier.append(weakref.ref(model[0].weight))
+            return model
+
+    sweep(Counts(train_for="1ep"), {"lr": RATES[:4]}, workers=2, parallel=1)
+    assert notes("alive") == ["0"] * 8

@@ -1,6 +1,7 @@
 """Sums a step's gradients over the workers with torch DDP, without wrapping the user's model."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -70,7 +71,8 @@ class Replicas(Alone):
         with warnings.catch_warnings(action="ignore"):
             # The module holds no buffers (see Buffers), and every rank already has rank 0's weights.
             self._ddp = DistributedDataParallel(_Calls(parameters), gradient_as_bucket_view=True, init_sync=False)
-        self._ddp.register_comm_hook(None, self._sum_bucket)
+        # Weak, since the collector cannot see a cycle through DDP's reducer, and a warm worker would keep every model.
+        self._ddp.register_comm_hook(weakref.proxy(self), _sum_bucket)
 
         # DDP regroups its buckets at its second pass, which would make the first step of a resumed run add
         # in another order. These two passes are thrown away, and order the buckets last parameter first.
@@ -120,7 +122,7 @@ class Replicas(Alone):
         self._ddp.reducer.prepare_for_backward([])
         return loss
 
-    def _sum_bucket(self, _: None, bucket: GradBucket) -> Future[Tensor]:
+    def sum_bucket(self, bucket: GradBucket) -> Future[Tensor]:
         if bucket.is_last():
             self._notes = self._write_notes()
             return self._group.start_sum(self._notes, bucket.buffer())
@@ -152,6 +154,10 @@ class Replicas(Alone):
 
     def _nothing(self) -> Tensor:
         return torch.zeros((), device=self._group.device, requires_grad=True)
+
+
+def _sum_bucket(replicas: Replicas, bucket: GradBucket) -> Future[Tensor]:
+    return replicas.sum_bucket(bucket)
 
 
 def _gradient_version(parameter: Tensor) -> tuple[int, int] | None:
