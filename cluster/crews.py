@@ -9,6 +9,7 @@ import numpy as np
 import ray
 import torch
 
+from lockstep.cluster import nodes
 from lockstep.cluster.shipping import Shipped
 from lockstep.datasets import parcels
 from lockstep.datasets.errors import Refused, RunFailed
@@ -24,27 +25,37 @@ class Actors:
     least_share = 0.1
     local = False
 
-    def __init__(self, trainer_class: type, taken: int = 0, callers: int = 1) -> None:
-        self._trainer_class, self._taken, self._callers = trainer_class, taken, callers
+    def __init__(self, trainer_class: type, taken: int = 0, callers: int = 1, home: str | None = None) -> None:
+        """`home` is the ID of the driver's node."""
+        self._trainer_class, self._taken, self._callers, self._home = trainer_class, taken, callers, home
+        self._node: str | None = None
+
+    @property
+    def at_home(self) -> "Actors | None":
+        if self._home in (None, nodes.own_id()):
+            return None
+        there = Actors(self._trainer_class, callers=self._callers)
+        there._node = self._home
+        return there
 
     def start(self, function: Callable[[Any], Any]) -> "_Crew | None":
-        spare = int(ray.cluster_resources().get("CPU", 0)) - self._taken
+        spare = nodes.cpus(self._node) - self._taken
         # A crew of one does no more than its caller could, but the caller can train meanwhile.
-        size = min(spare // self._callers, _MOST_ACTORS)
+        size = min(max(spare // self._callers, bool(self._node)), _MOST_ACTORS)
         try:
-            return _Crew(Shipped.of(function, self._trainer_class), size) if size > 0 else None
+            return _Crew(Shipped.of(function, self._trainer_class), size, self._node) if size > 0 else None
         except Refused:  # What cannot be pickled runs where it is.
             return None
 
 
 class _Crew:
-    def __init__(self, function: Shipped, size: int) -> None:
+    def __init__(self, function: Shipped, size: int, node: str | None) -> None:
         self.size = size
         # They take no CPU, which Ray Train's workers may all hold, and are limited by number instead.
         actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_restarts=_RESTARTS, max_task_retries=_RESTARTS)
         self._function = ray.put(function)
         remote: Any = actor(_Member)
-        self._actors = [remote.remote() for _ in range(size)]
+        self._actors = [remote.options(label_selector=node and {nodes.NODE_ID: node}).remote() for _ in range(size)]
         self._submitted = 0
 
     def submit(self, task: Any) -> Callable[[], Any]:

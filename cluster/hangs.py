@@ -1,10 +1,10 @@
 """Tells a hang from slow work, and names the ranks that hang. Pure decisions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lockstep.cluster.mailbox import Present
 
-_ANSWER_SECONDS = 5.0
+ANSWER_SECONDS = 5.0
 
 
 class Watch:
@@ -31,13 +31,13 @@ class Watch:
         if self._answers is not None:
             self._answers[answer.rank] = answer
         position = (answer.passes, answer.meetings)
-        if self._positions.get(answer.rank) != position:
+        if self._positions.get(answer.rank) != position or answer.is_sending:
             self._positions[answer.rank], self._moved_at = position, now
 
     def verdict(self, now: float) -> str | None:
         """The report on a hang, once a roll call has shown one."""
         answers = self._answers
-        if answers is None or (len(answers) < self._workers and now < self._called_at + _ANSWER_SECONDS):
+        if answers is None or (len(answers) < self._workers and now < self._called_at + ANSWER_SECONDS):
             return None
         self._answers = None
         return _blame(answers, self._workers, now - self._moved_at) if now > self._moved_at + self._limit else None
@@ -46,11 +46,13 @@ class Watch:
 def _blame(answers: Mapping[int, Present], workers: int, seconds: float) -> str:
     stalled = f"no progress for {seconds:.0f} s (hang_after sets the limit)"
     if silent := [rank for rank in range(workers) if rank not in answers]:
-        return f"{_ranks(silent)} hung and stopped answering: {stalled}."
+        return f"{format_ranks(silent)} hung and stopped answering: {stalled}."
     fewest = min(answer.meetings for answer in answers.values())
     behind = sorted(rank for rank, answer in answers.items() if answer.meetings == fewest)
-    return f"{_ranks(behind)} hung: {stalled}. The stack of rank {behind[0]}:\n{answers[behind[0]].stack.rstrip()}"
+    return (
+        f"{format_ranks(behind)} hung: {stalled}. The stack of rank {behind[0]}:\n{answers[behind[0]].stack.rstrip()}"
+    )
 
 
-def _ranks(ranks: list[int]) -> str:
+def format_ranks(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"

@@ -3,23 +3,27 @@
 import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lockstep.cluster import placement, session
+from lockstep.cluster import address, placement, session
 from lockstep.datasets import spreading
 from lockstep.datasets.feed import Here
 from lockstep.datasets.splits import Split
+from lockstep.trainers import hangups
 from lockstep.trainers.group import Group
 from lockstep.trainers.options import Options
-from lockstep.trainers.storage import Folder
+from lockstep.trainers.storage import CannotWrite, Folder
 from lockstep.trainers.tasks import Rank, Task
 from lockstep.trainers.trainer import Trainer
 from lockstep.trainers.writer import Writer
 
 if TYPE_CHECKING:
+    from lockstep.cluster.groups import Groups
+    from lockstep.cluster.room import Room
     from lockstep.cluster.supervisor import Supervisor
 
 
@@ -35,6 +39,7 @@ class Launcher(ExitStack):
         self._supervisor: Supervisor | None = None
         self._log: session.Log | None = None
         self._locate()
+        hangups.outlive_ssh()
 
     @contextmanager
     def preparing(self, trainer_class: type) -> Iterator[None]:
@@ -64,52 +69,52 @@ class Launcher(ExitStack):
             return task().run(Rank(copy.copy(trainer), splits, Here(splits, device), Group(device), writer))
 
         with self._logging_to(logs):
-            ddp = " with DDP" * (doing == "Training")
+            where = f"{' with DDP' * (doing == 'Training')}, on {'an embedded Ray' if local else 'the Ray cluster'}"
             if local:
-                say(f"{doing} on {local}{ddp}, on an embedded Ray.")
-            supervisor = self._supervisor or self._start_ray()
+                say(f"{doing} on {local}{where}.")
+            if not self._supervisor:
+                self._supervisor = self._supervisors(self._start_ray(), 1)(None)
+                self.callback(self._supervisor.close)
             if writer.signals:
                 writer.signals.install()  # ray.init sets its own handler for SIGTERM.
-            if not local:
-                say(f"{doing} on {supervisor.fit_cluster()}{ddp}, on the Ray cluster.")
-            return supervisor.run(trainer, splits, task, writer)
+            placed = (lambda _: None) if local else lambda placed: say(f"{doing} on {placed}{where}.")
+            return self._supervisor.run(trainer, splits, task, writer, placed=placed)
 
-    def groups(self, most: int, logs: Folder) -> tuple[placement.Placement, list["Supervisor"]]:
-        """A supervisor for each group of workers that there is room for now, up to `most`. The caller closes them."""
+    def groups(self, most: int, logs: Folder) -> "Groups":
+        """For a sweep that can keep up to `most` groups of workers busy."""
         self.enter_context(self._logging_to(logs))
         if local := self.local:
-            room = torch.cuda.device_count() * int(1 / local.gpus) if local.gpus else placement.cores()
-            most = max(1, min(most, room // local.workers))
-        first = self._start_ray(most)
-        wanted = first.fit_cluster()
-        room = most if local else first.room_for(wanted) // wanted.workers
-        supervisors = [first, *(copy.copy(first) for _ in range(1, min(most, room)))]
-        for supervisor in supervisors[:room]:
-            supervisor.warm_up(wanted)
-        return wanted, supervisors
+            fitting = torch.cuda.device_count() * int(1 / local.gpus) if local.gpus else placement.cores()
+            most = max(1, min(most, fitting // local.workers))
+        room = self._start_ray()
+        from lockstep.cluster.groups import Groups
+
+        return Groups(room, most, self._supervisors(room, most))
 
     def _locate(self) -> None:
-        self._address = placement.cluster_address()
+        self._address = address.cluster_address()
         self.local = None if self._address else placement.on_this_machine(self._options)
         """The placement, where there is no cluster."""
 
-    def _start_ray(self, groups: int = 1) -> "Supervisor":
-        local, cores = self.local, placement.cores()
-
-        def log(line: str) -> None:
-            if current := self._log:
-                current(line)
-
-        if local:
+    def _start_ray(self) -> "Room":
+        if local := self.local:
             gpus = torch.cuda.device_count() if local.gpus else 0
-            self.enter_context(session.embedded(max(cores, local.workers), gpus, log))
+            self.enter_context(session.embedded(max(placement.cores(), local.workers), gpus, self._write_log))
         else:
-            self.enter_context(session.joined(self._address or "auto", log))
+            self.enter_context(session.joined(self._address or "auto", self._write_log))
+        from lockstep.cluster.room import Room
+
+        return self.enter_context(closing(Room(self._options, is_embedded=bool(local))))
+
+    def _supervisors(self, room: "Room", groups: int) -> Callable[[Callable[[], bool] | None], "Supervisor"]:
         from lockstep.cluster.supervisor import Supervisor
 
-        self._supervisor = Supervisor(self._options, max(1, cores // local.workers // groups) if local else 1, log)
-        self.callback(self._supervisor.close)
-        return self._supervisor
+        threads = max(1, placement.cores() // self.local.workers // groups) if self.local else 1
+        return partial(Supervisor, self._options, room, threads, self._write_log)
+
+    def _write_log(self, line: str) -> None:
+        if current := self._log:
+            current(line)
 
     @contextmanager
     def _logging_to(self, folder: Folder | None) -> Iterator[None]:
@@ -125,6 +130,7 @@ class _Cluster:
     seconds_to_start = 1.0
     least_share = 0.1
     local = False
+    at_home = None
 
     def __init__(self, address: str, trainer_class: type, stack: ExitStack) -> None:
         self._address, self._trainer_class, self._stack = address, trainer_class, stack
@@ -150,5 +156,5 @@ def _ray_log(folder: Folder) -> Iterator[session.Log]:
     try:
         yield log
     finally:
-        with writing, suppress(OSError):
+        with writing, suppress(OSError, CannotWrite):
             stream.close()

@@ -9,14 +9,12 @@ from typing import Any
 
 
 class Mailbox:
-    """A queue to the driver, and a list of orders that every worker reads in full."""
+    """A queue of letters to the driver, and one of orders to each worker."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
         self._letters: list[Any] = []
-        self._orders: list[Any] = []
-        self._dropped = self._begun_at = 0
         self._new_letter = asyncio.Event()
-        self._new_order = asyncio.Condition()
+        self._orders: list[asyncio.Queue[Any]] = [asyncio.Queue() for _ in range(workers)]
 
     async def post(self, letters: list[Any]) -> None:
         self._letters += letters
@@ -28,18 +26,13 @@ class Mailbox:
         letters, self._letters = self._letters, []
         return letters
 
-    async def order(self, order: Any) -> None:
-        async with self._new_order:
-            if isinstance(order, Begin):  # Every worker has read as far as the one before, which holds on to its job.
-                del self._orders[: self._begun_at - self._dropped]
-                self._dropped, self._begun_at = self._begun_at, self._begun_at + len(self._orders)
-            self._orders.append(order)
-            self._new_order.notify_all()
+    async def order(self, order: Any, rank: int | None = None) -> None:
+        for orders in self._orders if rank is None else [self._orders[rank]]:
+            orders.put_nowait(order)
 
-    async def orders_after(self, count: int) -> list[Any]:
-        async with self._new_order:
-            await self._new_order.wait_for(lambda: self._dropped + len(self._orders) > count)
-            return self._orders[count - self._dropped :]
+    async def orders(self, rank: int) -> list[Any]:
+        own = self._orders[rank]
+        return [await own.get(), *(own.get_nowait() for _ in range(own.qsize()))]
 
 
 # Orders.
@@ -56,18 +49,11 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Saved:
-    """What this rank sent is written."""
-
-    rank: int
-
-
-@dataclass(frozen=True)
 class Answer:
     trials: list[int]
 
 
-STOP, ROLL_CALL, QUIT = "stop", "roll call", "quit"
+SAVED, STOP, ROLL_CALL, QUIT = "saved", "stop", "roll call", "quit"
 
 
 # Letters.
@@ -77,7 +63,9 @@ STOP, ROLL_CALL, QUIT = "stop", "roll call", "quit"
 class Hello:
     rank: int
     node: str
+    address: str
     actor: Any
+    placement_group: Any
     store: tuple[str, int] | None
     """Where rank 0 awaits the others."""
 
@@ -96,6 +84,8 @@ class Present:
     passes: int
     meetings: int
     stack: str
+    is_sending: bool = False
+    """A checkpoint or predictions are on their way."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +98,8 @@ class Raised:
     rank: int
     pickled: bytes | None
     traceback: str
+    is_of_the_cluster: bool
+    """A connection broke, or a node was lost: the user's code is not at fault."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,6 @@
 """Where a run's workers go. Decided without importing Ray, so that a run in the caller's process starts at once."""
 
-import os
-import socket
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -23,6 +19,13 @@ class Placement:
     workers: int
     gpus: float
     """Of one worker. Zero on CPUs."""
+    nodes: tuple[str, ...] = ()
+    """The IDs of those that they may go on."""
+
+    @property
+    def resources(self) -> dict[str, float]:
+        """Of one worker, as Ray counts them."""
+        return {"GPU": self.gpus} if self.gpus else {"CPU": 1}
 
     def __str__(self) -> str:
         return f"{self.workers} {'GPU' if self.gpus else 'CPU'} worker{'s' * (self.workers > 1)}"
@@ -50,31 +53,3 @@ def place(options: Options, cpus: float, gpus: float, where: str, cpu_limit: str
     if cpus < least:
         raise Refused(f"workers={least} cannot be met: {cpu_limit or f'{where} has {cpus:g} CPUs'}. Lower workers.")
     return Placement(min(most, int(cpus)), 0)
-
-
-def cluster_address() -> str | None:
-    """The cluster that is there: the one already joined, named in RAY_ADDRESS, or begun by `ray start`."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        return "auto"
-    if named := os.environ.get("RAY_ADDRESS"):
-        if named == "local":
-            return None
-        if named != "auto" and "://" not in named and not _answers(named):
-            raise Refused(f"No Ray cluster answers at RAY_ADDRESS={named}. Start it, or unset RAY_ADDRESS.")
-        return named
-    temporary = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
-    try:
-        started = Path(temporary, "ray", "ray_current_cluster").read_text().strip()
-    except OSError:
-        return None
-    return started if _answers(started) else None  # The file outlives a cluster that was killed.
-
-
-def _answers(address: str) -> bool:
-    # ray.init would keep trying for minutes.
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-    except (OSError, ValueError):
-        return False
-    return True

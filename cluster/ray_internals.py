@@ -1,22 +1,26 @@
 """Every use of a part of Ray that is not public. tests/test_ray_internals.py checks each."""
 
 import functools
+import json
 import os
 import runpy
 import subprocess
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import dropwhile
 from typing import Any
 
 import ray._private.node
-from ray._private import ray_constants, services, utils, worker
+from ray._private import ray_constants, services, state, utils, worker
 from ray._private.runtime_env.context import RuntimeEnvContext
 from ray._private.workers import setup_worker
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.ranking import Monitor
+
+HEAD_RESOURCE = "node:__internal_head__"
 
 
 @contextmanager
@@ -70,6 +74,43 @@ def become_worker(argv: list[str]) -> None:
 def ping(actor: Any) -> Any:
     """A call that any actor answers. Getting its result raises if the actor has died."""
     return actor.__ray_ready__.remote()
+
+
+def draining_nodes() -> set[str]:
+    """The IDs of those that have had notice of their end."""
+    return set(state.state.get_draining_nodes())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By the ID of each live node."""
+    return dict(state.available_resources_per_node())
+
+
+def joining_nodes(address: str) -> tuple[set[str], set[str]]:
+    """Without becoming a job: the addresses of the live nodes, and the stages of those that are being set up."""
+    client = ray._raylet.GcsClient(address)  # type: ignore[attr-defined]
+    status = json.loads(client.internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
+    live = {node.node_manager_address for node in client.get_all_node_info().values() if node.state == node.ALIVE}
+    return live, {stage for *_, stage in status.get("autoscaler_report", {}).get("pending_nodes", [])}
+
+
+class Demand:
+    """A request to the autoscaler, made as Ray Train makes its own. `request_resources` would replace other jobs'."""
+
+    def __init__(self, resources: dict[str, float]) -> None:
+        from ray.train import ScalingConfig
+        from ray.train.v2._internal.execution.scaling_policy import autoscaling_coordinator_client as client
+
+        self._client = client.TrainAutoscalingCoordinatorClient(f"lockstep-{uuid.uuid4().hex}")
+        self._worker = ScalingConfig(use_gpu="GPU" in resources, resources_per_worker=resources)
+        self._most = 0
+
+    def renew(self, workers: int) -> None:
+        self._most = max(self._most, workers)
+        self._client.maybe_send_resource_request(self._worker, self._most)
+
+    def cancel(self) -> None:
+        self._client.cancel_resource_request()
 
 
 def lean_trainer(*args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import ray
 import ray.data
 from ray.data.block import BlockMetadata
 
+from lockstep.cluster import nodes
 from lockstep.datasets import arrow, scanning
 from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import LockstepError
@@ -37,19 +38,19 @@ class _Piece(NamedTuple):
     rows: np.ndarray | range
     epoch: int
     size: int
-    local: bool
 
 
 def store(
     splits: Mapping[str, Split], stop_requested: Callable[[], bool], known: Mapping[str, list[ray.ObjectRef]] = {}
 ) -> Stored | None:
     """On the driver: read all that stays in memory and is not `known`, unless a stop is requested meanwhile."""
-    node = ray.get_runtime_context().get_node_id()
+    node = nodes.own_id()
     sources = {name: ray.put(split.source) for name, split in splits.items() if not split.source.in_memory}
     held = {name: split.source for name, split in splits.items() if not split.is_streamed and name not in known}
     pieces = [p for name, s in held.items() if name in sources for p in _pieces(s, sources[name], range(s.rows), 0)]
     # One execution for all the sets, since starting one costs more than reading a small set.
-    read = _read(pieces, node, _cpus())
+    # On this node, so that no block is lost with another.
+    read = _read(pieces, node, nodes.cpus(node))
     blocks: dict[str, list[ray.ObjectRef]] = dict(known)
     for name, source in held.items():
         blocks[name] = list(map(ray.put, scanning.read_whole(source))) if source.in_memory else []
@@ -72,20 +73,17 @@ class OnWorker(Supply):
         self.resident = {name: _fetch(refs) for name, refs in stored.blocks.items()}
         self.processes = processes
         self._stored = stored
-        self._tasks = max(1, _cpus() // workers)
+        self._tasks = {node: nodes.cpus(node) // workers for node in (stored.node, None)}
 
     def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
         # An execution for each window, since one that went on would read ahead as far as the object store allows.
         pieces = _pieces(split.source, self._stored.sources[split.name], rows, epoch)
-        return _fetch([ref for ref, _ in _read(pieces, self._stored.node, self._tasks)])
-
-
-def _cpus() -> int:
-    return max(1, int(ray.cluster_resources().get("CPU", 1)))
+        node = self._stored.node if split.source.local else None
+        return _fetch([ref for ref, _ in _read(pieces, node, self._tasks[node])])
 
 
 def _pieces(source: Source, ref: ray.ObjectRef, rows: np.ndarray | range, epoch: int) -> list[_Piece]:
-    return [_Piece(ref, own, epoch, len(own) * source.row_bytes, source.local) for own in source.pieces(rows)]
+    return [_Piece(ref, own, epoch, len(own) * source.row_bytes) for own in source.pieces(rows)]
 
 
 class _Pieces(ray.data.Datasource):
@@ -103,7 +101,7 @@ class _Pieces(ray.data.Datasource):
         ]
 
 
-def _read(pieces: list[_Piece], node: str, tasks: int) -> Iterator[tuple[ray.ObjectRef, int]]:
+def _read(pieces: list[_Piece], node: str | None, tasks: int) -> Iterator[tuple[ray.ObjectRef, int]]:
     if not pieces:
         return
     dataset = ray.data.read_datasource(
@@ -111,8 +109,8 @@ def _read(pieces: list[_Piece], node: str, tasks: int) -> Iterator[tuple[ray.Obj
         override_num_blocks=len(pieces),
         # The workers may hold every CPU, so the readers take none, and are limited by number instead.
         num_cpus=0,
-        compute=ray.data.TaskPoolStrategy(size=min(len(pieces), tasks)),
-        label_selector={"ray.io/node-id": node} if any(piece.local for piece in pieces) else None,
+        compute=ray.data.TaskPoolStrategy(size=max(1, min(len(pieces), tasks))),
+        label_selector={nodes.NODE_ID: node} if node else None,
     )
     dataset.context.execution_options.preserve_order = True
     dataset.context.target_max_block_size = None  # The pieces are already cut into blocks.

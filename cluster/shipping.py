@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from ray import cloudpickle  # Unlike the package of that name, it keeps file names for tracebacks.
 
+from lockstep.cluster.sources import Sources
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.user_code import user_modules
 
@@ -27,7 +28,7 @@ class Shipped:
     module_values: bytes
     """The plain values in the user's modules. Workers import these afresh, and would miss changes to them."""
     working_directory: str
-    import_path: list[str]
+    sources: Sources
     arguments: list[str]
     default_dtype: torch.dtype
     matmul_precision: str
@@ -39,7 +40,7 @@ class Shipped:
             _pickled(value, trainer_class),
             _module_values(trainer_class),
             os.getcwd(),
-            [os.path.abspath(folder) for folder in sys.path],
+            Sources.here(),
             sys.argv,
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
@@ -49,7 +50,7 @@ class Shipped:
     def unpack(self) -> Any:
         with suppress(OSError):  # Another host may not have it.
             os.chdir(self.working_directory)
-        sys.path[:] = dict.fromkeys(self.import_path + sys.path)
+        self.sources.install()
         sys.argv = self.arguments
         torch.set_default_dtype(self.default_dtype)
         torch.set_float32_matmul_precision(self.matmul_precision)

@@ -1,19 +1,21 @@
-"""Sees jobs through on a Ray that is up: finds room, starts workers, keeps them warm, and replaces lost ones."""
+"""Sees jobs through on a Ray that is up: starts workers, keeps them warm, and replaces them as the cluster changes."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
 
 from lockstep.cluster import reader
-from lockstep.cluster.placement import Placement, place
+from lockstep.cluster.lookout import Lookout, WorkersLost
+from lockstep.cluster.placement import Placement
+from lockstep.cluster.room import Room
 from lockstep.cluster.session import Log
 from lockstep.cluster.shipping import Shipped
 from lockstep.cluster.worker import Job
-from lockstep.cluster.workers import Workers, WorkersLost
-from lockstep.datasets.errors import NoRoom, RunFailed
+from lockstep.cluster.workers import Workers
+from lockstep.datasets.errors import RunFailed
 from lockstep.datasets.splits import Split, pipeline_of, without_rows
+from lockstep.trainers import inbox
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.options import Options
 from lockstep.trainers.tasks import Task
@@ -24,13 +26,24 @@ from lockstep.trainers.writer import Writer
 class Supervisor:
     """Its workers stay up from one job to the next, until it is closed."""
 
-    def __init__(self, options: Options, threads: int, log: Log) -> None:
-        self._options, self._threads, self._log = options, threads, log
+    def __init__(
+        self, options: Options, room: Room, threads: int, log: Log, has_peers: Callable[[], bool] | None = None
+    ) -> None:
+        """In a sweep, `has_peers` says whether other groups have workers, and so could take over its trials."""
+        self._options, self._room, self._threads, self._log, self._has_peers = options, room, threads, log, has_peers
         self._workers: Workers | None = None
+        self._ending: list[Workers] = []
+        self.is_closed = False
 
-    def warm_up(self, placement: Placement) -> None:
+    @property
+    def is_warm(self) -> bool:
+        return bool((workers := self._workers) and workers.are_up)
+
+    def warm_up(self, placement: Placement, leave_cpus: bool = False) -> Workers:
         """Begin to start workers for which there is room."""
-        self._workers = Workers(placement, False, self._log)
+        self._room.has_begun = True
+        self._workers = Workers(placement, leave_cpus, not self._has_peers, self._log)
+        return self._workers
 
     def run(
         self,
@@ -39,69 +52,63 @@ class Supervisor:
         task: Callable[[], Task],
         writer: Writer,
         data: reader.Stored | None = None,
+        placed: Callable[[Placement], None] = lambda _: None,
     ) -> Any:
         """`task` is called for each try. `data` is read unless given. None means that a stop was requested."""
         shipped = Shipped.of((trainer, {name: without_rows(split) for name, split in splits.items()}), type(trainer))
         options, pipeline = self._options, pipeline_of(splits)
         leave_cpus = bool(pipeline and pipeline.is_ray)
-        if self._workers and leave_cpus and not self._workers.leave_cpus:
-            self.close()
-        failures = 0
+        if self._workers and (not self._workers.are_whole() or (leave_cpus and not self._workers.leave_cpus)):
+            self._dismiss()
+        failures, furthest, size = 0, 0, 0
         while True:
+            if not (workers := self._workers):
+                if not (placement := self._room.wait(writer, self._has_peers or bool)):
+                    return None
+                workers = self.warm_up(placement, leave_cpus)
+            if workers.placement.workers != size:
+                if size:
+                    writer.announce(f"Going on with {workers.placement}.")
+                else:
+                    placed(workers.placement)
+                size = workers.placement.workers
+            lookout = Lookout(self._room, size, options.worker_range[1], writer.display.say)
             try:
-                if not self._workers:
-                    if not (placement := self._wait_for_room(writer)):
-                        return None
-                    self._workers = Workers(placement, leave_cpus, self._log)
                 data = data or reader.store(splits, writer.stop_requested)  # While the workers start.
                 if data is None:
                     return None
-                job = ray.put(Job(shipped, data, task(), self._workers.placement, self._threads))
-                return self._workers.run(job, writer, Duration.parse(options.hang_after).seconds, pipeline)
+                with inbox.opened(writer.directory) as opened:
+                    job = ray.put(Job(shipped, data, task(), workers.placement, self._threads, opened))
+                    result = workers.run(job, writer, lookout, Duration.parse(options.hang_after).seconds, pipeline)
+                if not workers.made_way:
+                    return result
+                self._dismiss()
+                if result is not None or writer.stop_requested() or not writer.has_work:
+                    return result
+                writer.announce(f"Saved, to change workers: {lookout.change}.")
             except WorkersLost as loss:
-                self.close()
-                failures += 1
+                self._dismiss()
+                self._room.after_loss()
+                failures = 1 if workers.saved_step > furthest else failures + 1
+                furthest = max(furthest, workers.saved_step)
                 if failures > options.max_failures:
                     raise RunFailed(
                         f"The run ends after {failures} of max_failures={options.max_failures}: {loss}"
                     ) from None
-                writer.display.say(f"Restarting{writer.restart_point} ({failures} of {options.max_failures}): {loss}")
+                writer.announce(f"Restarting{writer.restart_point} ({failures} of {options.max_failures}): {loss}")
             except BaseException:
-                self.close()
+                self._dismiss()
                 raise
 
     def close(self) -> None:
+        self.is_closed = True
+        self._dismiss()
+        while self._ending:
+            self._ending.pop().join()
+
+    def _dismiss(self) -> None:
+        """Ray Train may wait long for workers on a lost host, and their successors need not."""
         workers, self._workers = self._workers, None
         if workers:
-            workers.close()
-
-    def fit_cluster(self) -> Placement:
-        """The placement on the cluster if nothing else ran there, or an error if there is none."""
-        resources = ray.cluster_resources()
-        return place(self._options, resources.get("CPU", 0), resources.get("GPU", 0), "the cluster")
-
-    def room_for(self, wanted: Placement) -> int:
-        """How many such workers could start now."""
-        free = ray.available_resources().get("GPU" if wanted.gpus else "CPU", 0)
-        if 0 < wanted.gpus < 1:  # No worker spans two cards.
-            return int(free + 1e-6) * int(1 / wanted.gpus) + int((free + 1e-6) % 1 / wanted.gpus)
-        return int(free + 1e-6)
-
-    def _wait_for_room(self, writer: Writer) -> Placement | None:
-        """Ray Train would wait for ever. None means that a stop was requested."""
-        options, began, told = self._options, time.monotonic(), False
-        while not writer.stop_requested():
-            wanted = self.fit_cluster()
-            room = min(wanted.workers, self.room_for(wanted))
-            waited = time.monotonic() - began
-            # What the last workers held takes a moment to show as free.
-            if room == wanted.workers or (room >= options.worker_range[0] and waited > 2):
-                return Placement(room, wanted.gpus)
-            busy = f"other jobs leave room for {room} of {wanted}"
-            if waited > max(Duration.parse(options.hang_after).seconds, 2):
-                raise NoRoom(f"After {waited:.0f} s, {busy}. End those jobs, lower workers, or raise hang_after.")
-            if waited > 2 and not told:
-                told = True
-                writer.display.say(f"Waiting for the cluster: {busy}.")
-            time.sleep(0.1)
-        return None
+            workers.dismiss()
+            self._ending = [workers, *(other for other in self._ending if not other.has_ended)]

@@ -1,5 +1,6 @@
 """What Ray Train's controller is given. Nothing here imports torch, so neither does the controller."""
 
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -32,4 +33,6 @@ class ReportDeaths(ray.train.UserCallback):
         self._mailbox = mailbox
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        ray.get(self._mailbox.post.remote([Died({rank: str(error) for rank, error in worker_exceptions.items()})]))
+        causes = {rank: str(error) for rank, error in worker_exceptions.items()}
+        with suppress(ray.exceptions.RayActorError):  # The driver has dismissed them itself.
+            ray.get(self._mailbox.post.remote([Died(causes)]))

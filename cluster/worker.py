@@ -3,11 +3,7 @@
 import gc
 import logging
 import os
-import queue
 import socket
-import sys
-import threading
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +17,13 @@ from ray import cloudpickle
 from lockstep.cluster import mailbox as mail
 from lockstep.cluster import ray_internals, reader
 from lockstep.cluster.crews import Actors
+from lockstep.cluster.link import WorkerLink
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.shipping import Shipped
 from lockstep.trainers import tracebacks
 from lockstep.trainers.display import printing_to
-from lockstep.trainers.events import Logged, Predicted, Snapshot, Turn
 from lockstep.trainers.group import NEVER, Group
+from lockstep.trainers.inbox import Inbox
 from lockstep.trainers.tasks import Rank, Task
 
 
@@ -38,6 +35,7 @@ class Job:
     task: Task
     placement: Placement
     threads: int
+    inbox: Inbox | None
 
 
 def serve(mailbox: Any) -> None:
@@ -48,9 +46,8 @@ def serve(mailbox: Any) -> None:
     listener = socket.create_server((address, 0), family=_family(address)) if rank == 0 else None
     link = WorkerLink(mailbox, rank)
     runtime = ray.get_runtime_context()
-    link.send(
-        mail.Hello(rank, runtime.get_node_id(), runtime.current_actor, listener.getsockname()[:2] if listener else None)
-    )
+    store, group = listener.getsockname()[:2] if listener else None, ray.util.get_current_placement_group()
+    link.send(mail.Hello(rank, runtime.get_node_id(), address, runtime.current_actor, group, store))
 
     jobs = 0
     while begin := link.begin.get():
@@ -62,6 +59,7 @@ def serve(mailbox: Any) -> None:
                 if (jobs := jobs + 1) == 2:
                     gc.freeze()  # Later collections need not walk what the first job imported.
                 job: Job = ray.get(begin.job)
+                link.inbox = job.inbox
                 link.group = link.group or _join_group(job, begin, rank, address, listener)
                 link.send(mail.Done(_run(job, link.group, link)))
         except BaseException as error:
@@ -69,93 +67,11 @@ def serve(mailbox: Any) -> None:
             link.send(_raised(rank, error))
 
 
-def _run(job: Job, group: Group, link: "WorkerLink") -> Any:
+def _run(job: Job, group: Group, link: WorkerLink) -> Any:
     trainer, splits = job.shipped.unpack()
     workers = job.placement.workers
-    actors = Actors(type(trainer), workers * (1 if job.placement.gpus else job.threads), workers)
+    actors = Actors(type(trainer), workers * (1 if job.placement.gpus else job.threads), workers, job.data.node)
     return job.task.run(Rank(trainer, splits, reader.OnWorker(job.data, actors, workers), group, link))
-
-
-class WorkerLink:
-    """The loop's `Link` on a worker. Two threads do the talking, so the loop makes no call to Ray."""
-
-    def __init__(self, mailbox: Any, rank: int) -> None:
-        self.rank = rank
-        self.begin: queue.SimpleQueue[mail.Begin | None] = queue.SimpleQueue()
-        self.group: Group | None = None
-        self._mailbox = mailbox
-        self._main_thread = threading.get_ident()
-        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._urgent = threading.Event()
-        self._stop = False
-        self._saved = threading.Event()
-        self._saved.set()
-        self._answers: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
-        for work in (self._post, self._listen):
-            threading.Thread(target=self._or_exit, args=(work,), daemon=True).start()
-
-    def send(self, event: Any) -> None:
-        if isinstance(event, Snapshot | Predicted):
-            self._saved.clear()
-        self._outbox.put(event)
-        # Each call to Ray takes CPU time from training, so these wait for company.
-        if not isinstance(event, Logged | Turn | mail.Printed):
-            self._urgent.set()
-
-    def wait_until_saved(self) -> None:
-        self._saved.wait()
-
-    def stop_requested(self) -> bool:
-        return self._stop
-
-    def answer(self) -> list[int]:
-        return self._answers.get()
-
-    def _post(self) -> None:
-        while True:
-            self._urgent.wait(1.0)
-            self._urgent.clear()
-            if letters := [_wrap(self._outbox.get()) for _ in range(self._outbox.qsize())]:
-                ray.get(self._mailbox.post.remote(letters))
-
-    def _listen(self) -> None:
-        count = 0
-        while True:
-            for order in ray.get(self._mailbox.orders_after.remote(count)):
-                count += 1
-                if order == mail.STOP:
-                    self._stop = True
-                elif isinstance(order, mail.Saved):
-                    if order.rank == self.rank:
-                        self._saved.set()
-                elif isinstance(order, mail.Answer):
-                    self._answers.put(order.trials)
-                elif order == mail.ROLL_CALL:
-                    self.send(self._present())
-                elif order == mail.QUIT:
-                    self.begin.put(None)
-                    return
-                else:
-                    self._stop = False
-                    self.begin.put(order)
-
-    def _present(self) -> mail.Present:
-        stack = tracebacks.users_part(traceback.extract_stack(sys._current_frames()[self._main_thread]))
-        return mail.Present(self.rank, *((self.group.passes, self.group.all_meetings) if self.group else (0, 0)), stack)
-
-    @staticmethod
-    def _or_exit(work: Any) -> None:
-        """A worker that cannot reach the driver is of no use, and its death is noticed."""
-        try:
-            work()
-        except Exception:
-            traceback.print_exc(file=sys.__stderr__)
-            os._exit(1)
-
-
-def _wrap(letter: Any) -> Any:
-    """What is large goes through the object store, so that the mailbox never holds its bytes."""
-    return ray.put(letter) if isinstance(letter, Snapshot | Predicted) else letter
 
 
 def _join_group(job: Job, begin: mail.Begin, rank: int, address: str, listener: socket.socket | None) -> Group:
@@ -195,4 +111,9 @@ def _raised(rank: int, error: BaseException) -> mail.Raised:
         pickled = cloudpickle.dumps(error)
     except Exception:
         pickled = None
-    return mail.Raised(rank, pickled, tracebacks.describe(error))
+    lost = ray.exceptions.RayError, dist.DistNetworkError, dist.DistStoreError, dist.DistBackendError
+    # gloo raises plain RuntimeErrors, and a RayTaskError wraps what a task's own code raised.
+    is_of_the_cluster = not isinstance(error, ray.exceptions.RayTaskError) and (
+        isinstance(error, lost) or (type(error) is RuntimeError and "gloo/transport/tcp" in str(error))
+    )
+    return mail.Raised(rank, pickled, tracebacks.describe(error), is_of_the_cluster)

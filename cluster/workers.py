@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,43 +10,58 @@ from functools import partial
 from typing import Any
 
 import ray
-import ray.train
 
 from lockstep.cluster import mailbox as mail
-from lockstep.cluster import ray_internals, train_hooks
-from lockstep.cluster.hangs import Watch
+from lockstep.cluster import nodes, ray_internals
+from lockstep.cluster.fit_thread import FitThread
+from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_ranks
+from lockstep.cluster.lookout import Lookout, WorkersLost
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
-from lockstep.datasets.errors import LockstepError, NoRoom, RunFailed
+from lockstep.datasets.errors import LockstepError, NoRoom
 from lockstep.datasets.pipeline import Pipeline
-from lockstep.trainers.events import Asked, Predicted, Snapshot
+from lockstep.trainers.events import Advanced, Asked, Predicted, Snapshot
 from lockstep.trainers.tracebacks import WorkerTraceback
 from lockstep.trainers.writer import Writer
 
 _LEAST_SECONDS_TO_START = 120.0
 
 
-class WorkersLost(RunFailed):
-    """A worker died or hung. Unlike an error in user code, this is worth another try."""
-
-
 class Workers:
-    """Ray Train's `fit` runs in a thread, and its workers wait at the mailbox for one job after another."""
+    """They wait at the mailbox for one job after another."""
 
-    def __init__(self, placement: Placement, leave_cpus: bool, log: Log) -> None:
+    def __init__(self, placement: Placement, leave_cpus: bool, spread: bool, log: Log) -> None:
         """Begin to start the workers."""
         self.placement, self.leave_cpus, self._log = placement, leave_cpus, log
+        self.saved_step = 0
+        """Of the last checkpoint of the present job."""
+        self.made_way = False
+        """Whether a job was stopped because the cluster has changed."""
         self._hellos: dict[int, mail.Hello] = {}
+        self._ranks: dict[str, list[int]] = {node: [] for node in placement.nodes}
         self._busy = False
         self._collecting: Any = None
-        self._fit_error: BaseException | None = None
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(mail.Mailbox).remote()
-        self._fit = threading.Thread(target=self._run_fit, name="lockstep-ray-train", daemon=True)
+        remote: Any = ray.remote(num_cpus=0, label_selector={nodes.NODE_ID: nodes.own_id()})(mail.Mailbox)
+        # Each worker has a call waiting for orders, and two that bring letters.
+        self._mailbox = remote.options(max_concurrency=3 * placement.workers + 1000).remote(placement.workers)
+        self._fit = FitThread(self._mailbox, placement, leave_cpus, spread)
         self._fit.start()
 
-    def run(self, job: ray.ObjectRef, writer: Writer, limit: float, pipeline: Pipeline | None) -> Any:
-        """Run a `Job` to its end, handing its events to the writer. None means that a stop was requested."""
+    @property
+    def are_up(self) -> bool:
+        return len(self._hellos) == self.placement.workers
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._fit.is_alive()
+
+    def are_whole(self) -> bool:
+        """Whether none has died since the last job."""
+        return not self.has_ended and not self._dead(0.1)
+
+    def run(self, job: ray.ObjectRef, writer: Writer, lookout: Lookout, limit: float, pipeline: Pipeline | None) -> Any:
+        """Run a `Job` to its end, handing its events to the writer. None means that it was stopped."""
+        self.saved_step, self._lookout = 0, lookout
         if not self._await_hellos(writer, max(limit, _LEAST_SECONDS_TO_START)):
             return None
         self._busy = True
@@ -61,29 +74,28 @@ class Workers:
     def _follow(self, writer: Writer, limit: float, pipeline: Pipeline | None) -> Any:
         watch = Watch(self.placement.workers, limit, time.monotonic())
         results: list[Any] = []
-        stop_sent = False
+        stop_sent = is_stepping = False
         while len(results) < self.placement.workers:
+            raised = None
             for letter in self._letters():
                 if isinstance(letter, mail.Present):
                     watch.answered(letter, time.monotonic())
-                elif isinstance(letter, mail.Printed):
-                    self._log(f"(rank {letter.rank}) {letter.line}")
-                    if letter.rank == 0:
-                        writer.display.say(letter.line)
                 elif isinstance(letter, mail.Raised):
-                    raise self._explain(letter)
+                    raised = raised or letter
                 elif isinstance(letter, mail.Done):
                     results.append(letter.result)
-                else:
-                    writer.send(letter)
+                elif self._pass_on(letter, writer):
                     watch.moved(time.monotonic())
-                    if isinstance(letter, Snapshot | Predicted):
-                        writer.when_saved(partial(self._confirm_saved, letter.rank))
-                    elif isinstance(letter, Asked):
-                        self._order(mail.Answer(writer.answer()))
+                    is_stepping = is_stepping or isinstance(letter, Advanced)
+            if raised:
+                error = self._explain(raised)
+                if not isinstance(error, WorkersLost):
+                    self._await_checkpoint(writer)
+                raise error
             writer.check()
-            if writer.stop_requested() and not stop_sent:
-                stop_sent = True
+            self._lookout.look(self._ranks, may_grow=is_stepping)
+            if not stop_sent and (writer.stop_requested() or (self._lookout.change and writer.directory)):
+                stop_sent, self.made_way = True, not writer.stop_requested()
                 self._order(mail.STOP)
             # The workers may be waiting for slow storage, or for a pass over their data.
             if writer.is_saving or (pipeline and pipeline.is_moving()):
@@ -95,12 +107,50 @@ class Workers:
         self._busy = False
         return results[0]
 
-    def close(self) -> None:
-        """End the workers, and wait until Ray Train has freed what they held."""
+    def _pass_on(self, letter: Any, writer: Writer) -> bool:
+        """Says whether it shows progress."""
+        if isinstance(letter, mail.Printed):
+            self._log(f"(rank {letter.rank}) {letter.line}")
+            if letter.rank == 0:
+                writer.display.say(letter.line)
+            return False
+        writer.send(letter)
+        if isinstance(letter, Snapshot):
+            self.saved_step = letter.standing.step
+        if isinstance(letter, Snapshot | Predicted):
+            writer.when_saved(partial(self._confirm_saved, letter.rank))
+        elif isinstance(letter, Asked):
+            self._order(mail.Answer(writer.answer()))
+        return True
+
+    def _await_checkpoint(self, writer: Writer) -> None:
+        """One rank's error may overtake the checkpoint that rank 0 is sending."""
+        with suppress(WorkersLost):
+            while True:
+                self._order(mail.ROLL_CALL, 0)
+                answer, deadline = None, time.monotonic() + ANSWER_SECONDS
+                while not answer and time.monotonic() < deadline:
+                    for letter in self._letters():
+                        if isinstance(letter, mail.Present):
+                            answer = letter if letter.rank == 0 else answer
+                        elif not isinstance(letter, mail.Raised | mail.Done | Asked):
+                            self._pass_on(letter, writer)
+                writer.check()
+                if not answer or not answer.is_sending:
+                    return
+                time.sleep(0.05)
+
+    def dismiss(self) -> None:
+        """End the workers, and free what they hold."""
         with suppress(ray.exceptions.RayError):
             self._order(mail.QUIT)
             for hello in self._hellos.values() if self._busy else ():
                 ray.kill(hello.actor)
+            if self._hellos and self._busy:
+                ray.util.remove_placement_group(next(iter(self._hellos.values())).placement_group)
+
+    def join(self) -> None:
+        """Wait until Ray Train has ended."""
         self._fit.join(30)
         with suppress(ray.exceptions.RayError):
             ray.kill(self._mailbox)
@@ -122,6 +172,13 @@ class Workers:
             if time.monotonic() > deadline:
                 raise NoRoom(f"Only {len(self._hellos)} of {self.placement} started within {limit:.0f} s.")
             self._hellos |= {hello.rank: hello for hello in self._letters()}
+            self._lookout.look(self._ranks)
+        if not any(self._ranks.values()):
+            self._ranks = {}
+            for rank, hello in sorted(self._hellos.items()):
+                self._ranks.setdefault(hello.node, []).append(rank)
+            hosts = [f"{format_ranks(ranks)} on {self._hellos[ranks[0]].address}" for ranks in self._ranks.values()]
+            self._log(f"The workers are up: {'; '.join(hosts)}.")
         return True
 
     def _letters(self) -> Iterator[Any]:
@@ -130,6 +187,8 @@ class Workers:
             for letter in self._collect():
                 if isinstance(letter, mail.Died):
                     raise self._deaths(letter.causes)
+                while isinstance(letter, ray.ObjectRef) and not ray.wait([letter], timeout=0.5)[0]:
+                    self._lookout.look(self._ranks)
                 try:
                     yield ray.get(letter) if isinstance(letter, ray.ObjectRef) else letter
                 except ray.exceptions.ObjectLostError:
@@ -137,7 +196,7 @@ class Workers:
         except ray.exceptions.RayActorError as error:
             raise WorkersLost(f"the link to the workers broke: {error}") from None
         if ended:
-            raise WorkersLost(f"Ray Train ended: {self._fit_error}")
+            raise WorkersLost(f"Ray Train ended: {self._fit.error}")
 
     def _collect(self) -> list[Any]:
         """Waits a moment only, so that signals and failed writes are seen."""
@@ -149,61 +208,43 @@ class Workers:
 
     def _explain(self, raised: mail.Raised) -> BaseException:
         """A rank also raises when another has died under it. Then the death is the cause."""
-        causes = {}
-        pings = {rank: ray_internals.ping(hello.actor) for rank, hello in self._hellos.items() if rank != raised.rank}
-        deadline = time.monotonic() + 10
-        for rank, ping in pings.items():
-            try:
-                ray.get(ping, timeout=max(0, deadline - time.monotonic()))
-            except ray.exceptions.RayActorError as error:
-                causes[rank] = str(error)
-            except ray.exceptions.GetTimeoutError:
-                continue
-        if causes:
+        if causes := self._dead(10):
             return self._deaths(causes)
+        last_line = raised.traceback.rstrip().rpartition("\n")[2]
+        if raised.is_of_the_cluster:
+            self._log(f"rank {raised.rank} lost touch: {raised.traceback}")
+            return WorkersLost(f"rank {raised.rank} lost touch with the others: {last_line:.300}")
         try:
             error_there: BaseException = pickle.loads(raised.pickled or b"")
         except Exception:
-            error_there = RuntimeError(raised.traceback.rstrip().rpartition("\n")[2])
+            error_there = RuntimeError(last_line)
         if not isinstance(error_there, LockstepError):
             error_there.__cause__ = WorkerTraceback(f"On rank {raised.rank}:\n{raised.traceback}")
         return error_there
+
+    def _dead(self, seconds: float) -> dict[int, str]:
+        """The cause of each death that shows within the time."""
+        causes = {}
+        pings = {ray_internals.ping(hello.actor): rank for rank, hello in self._hellos.items()}
+        for ping in ray.wait(list(pings), num_returns=len(pings), timeout=seconds)[0] if pings else ():
+            try:
+                ray.get(ping)
+            except ray.exceptions.RayActorError as error:
+                causes[pings[ping]] = str(error)
+        return causes
 
     def _deaths(self, causes: dict[int, str]) -> WorkersLost:
         for rank, cause in causes.items():
             self._log(f"rank {rank} died: {cause}")
         rank = min(causes)
+        self._lookout.look(self._ranks, at_once=True)
         out_of_memory = "running low on memory" in causes[rank]
         how = "Ray killed it because its node ran out of memory" if out_of_memory else "it crashed or was killed"
         return WorkersLost(f"the worker of rank {rank} died: {how}.")
 
     def _confirm_saved(self, rank: int) -> None:
         if ray.is_initialized():  # Otherwise the call would start a new Ray.
-            self._order(mail.Saved(rank))
+            self._order(mail.SAVED, rank)
 
-    def _order(self, order: Any) -> None:
-        self._mailbox.order.remote(order)
-
-    def _run_fit(self) -> None:
-        gpus = self.placement.gpus
-        # A Ray pipeline's tasks ask for a CPU each, and would wait for ever if the workers held them all.
-        cpu = {"CPU": 0, "memory": 1 << 20} if self.leave_cpus else {"CPU": 1}
-        # The controller would report the workers that `close` ends as a failure. Its own files keep every level.
-        settings: dict[str, Any] = {"logging_config": ray.train.LoggingConfig("CRITICAL")}
-        settings["callbacks"] = [train_hooks.ReportDeaths(self._mailbox)]
-        try:
-            with tempfile.TemporaryDirectory(prefix="lockstep-") as unused:
-                ray_internals.lean_trainer(
-                    train_hooks.serve,
-                    train_loop_config={"mailbox": self._mailbox},
-                    backend_config=train_hooks.OwnProcessGroup(),
-                    scaling_config=ray.train.ScalingConfig(
-                        num_workers=self.placement.workers,
-                        use_gpu=bool(gpus),
-                        resources_per_worker={"GPU": gpus} if gpus else cpu,
-                        placement_strategy="PACK" if gpus or cpu["CPU"] else "SPREAD",
-                    ),
-                    run_config=ray.train.RunConfig(storage_path=unused, **settings),
-                ).fit()
-        except Exception as error:
-            self._fit_error = error
+    def _order(self, order: Any, rank: int | None = None) -> None:
+        self._mailbox.order.remote(order, rank)

@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ from pyarrow import fs
 from lockstep.datasets import cache
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.locations import is_local, locate
+from lockstep.datasets.retries import patiently
 from lockstep.datasets.threads import in_threads
 
 T = TypeVar("T")
@@ -57,7 +59,9 @@ class Files:
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """In order. An object store answers slowly, and many requests at once."""
-        return map(function, items) if self.local else in_threads(function, items, _REQUESTS_AT_ONCE)
+        if self.local:
+            return map(function, items)
+        return in_threads(lambda item: patiently(lambda: function(item)), items, _REQUESTS_AT_ONCE)
 
     @contextmanager
     def opened(self, path: str, what: str) -> Iterator[pa.NativeFile]:
@@ -105,7 +109,8 @@ def find(location: str | os.PathLike[str]) -> Files:
     """A file, all files under a folder, or those that a glob matches. Names that begin with a dot are passed over."""
     filesystem, root = locate(location)
     patterns: list[str] = []
-    info = filesystem.get_file_info(root)
+    look = filesystem.get_file_info if is_local(filesystem) else partial(_look_patiently, filesystem)
+    info = look(root)
     if info.type == fs.FileType.File:
         file = _on_disk(root) if is_local(filesystem) else File(root, info.size, info.mtime_ns or 0)
         return Files(filesystem, root, [file])
@@ -113,20 +118,24 @@ def find(location: str | os.PathLike[str]) -> Files:
     while info.type == fs.FileType.NotFound and re.search(r"[*?\[]", root) and "/" in root:
         root, _, pattern = root.rpartition("/")
         patterns.insert(0, pattern)
-        info = filesystem.get_file_info(root or "/")
+        info = look(root or "/")
     if info.type != fs.FileType.Directory:
         raise Refused(f"There is no file or folder {asked}.")
 
     if is_local(filesystem):
         found = list(_walk(root, patterns, frozenset()))
     else:
-        listed = filesystem.get_file_info(fs.FileSelector(root, recursive=True))
+        listed = look(fs.FileSelector(root, recursive=True))
         found = [File(info.path, info.size, info.mtime_ns or 0) for info in listed if info.is_file]
     files = Files(filesystem, root, [])
     found = [f for f in found if "/." not in f.path[len(root) :] and _matches(files.relative(f).split("/"), patterns)]
     if patterns and not found:
         raise Refused(f"No file matches {asked}.")
     return files.only(sorted(found))
+
+
+def _look_patiently(filesystem: fs.FileSystem, what: str | fs.FileSelector) -> Any:
+    return patiently(lambda: filesystem.get_file_info(what))
 
 
 def read_spans(stream: pa.NativeFile, starts: np.ndarray, sizes: np.ndarray, local: bool) -> list[memoryview]:

@@ -35,6 +35,7 @@ class Forks:
 
     seconds_to_start = 0.03
     local = True
+    at_home = None
 
     def __init__(self, beside: torch.device | None = None, most: int | None = None) -> None:
         """`beside` is the device that trains meanwhile. Without `most`, there is one for each core."""

@@ -49,7 +49,10 @@ def scan(source: Source) -> Iterator[Block]:
     if source.decodes and source.local:  # Decoders hold the GIL for much of their time.
         read = spreading.spread(partial(_read, source, 0), pieces, Forks(), len(pieces) > 4)
     elif source.local or max(map(len, pieces), default=0) * source.row_bytes > 4 * columns.BLOCK_BYTES:
-        read = (columns.coalesce(source.read(np.arange(p.start, p.stop)), columns.BLOCK_BYTES // 4) for p in pieces)
+        read = (
+            columns.coalesce(source.read_patiently(np.arange(p.start, p.stop)), columns.BLOCK_BYTES // 4)
+            for p in pieces
+        )
     else:
         read = _in_threads(source, pieces, 0)
     for blocks in read:

@@ -11,6 +11,8 @@ import numpy as np
 
 from lockstep.datasets import columns
 from lockstep.datasets.columns import Block, Kinds
+from lockstep.datasets.errors import Refused
+from lockstep.datasets.retries import Patience
 
 if TYPE_CHECKING:
     from lockstep.datasets.pipeline import Pipeline
@@ -76,11 +78,23 @@ class Source(ABC):
             cuts = np.unique(self.edges[np.searchsorted(self.edges, cuts + rows.start)]) - rows.start
         return [rows[start:stop] for start, stop in pairwise([*cuts.tolist(), len(rows)]) if start < stop]
 
+    def read_patiently(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
+        """`read`, which goes on from where it was after an object store's passing error."""
+        patience = Patience()
+        while True:
+            try:
+                for block in self.read(rows, epoch):
+                    rows, patience = rows[columns.count_rows(block) :], Patience()
+                    yield block
+                return
+            except (OSError, Refused) as error:
+                patience.outlast(error)
+
     def read_piece(self, rows: np.ndarray | range, epoch: int = 0) -> Iterator[Block]:
         """`read`, in blocks of a useful size."""
         rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         size = min(max(columns.BLOCK_BYTES, len(rows) * self.row_bytes // 4), 16 * columns.BLOCK_BYTES)
-        return columns.coalesce(self.read(rows, epoch), 2 * size)
+        return columns.coalesce(self.read_patiently(rows, epoch), 2 * size)
 
     def _learn(self, kinds: Kinds) -> None:
         self.names = [*kinds, *self.faults]

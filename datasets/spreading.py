@@ -43,6 +43,10 @@ class Processes(Protocol):
     local: bool
     """Whether they are on this machine."""
 
+    @property
+    def at_home(self) -> "Processes | None":
+        """Those on the machine that started the job, if that is another. It may have files that this one lacks."""
+
     def start(self, function: Function) -> Crew | None:
         """None if there is no CPU to spare."""
 
@@ -70,13 +74,14 @@ class Spreader:
     def __init__(self, function: Function, processes: Processes) -> None:
         self._function = function
         self._processes: Processes | None = processes
+        self._home = processes.at_home
         self._crew: Crew | None = None
         self._saving = 0.0
         self._cost = 0.0
 
     def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
         """The results in order, with a bounded number made ahead."""
-        pending: deque[tuple[Any, Callable[[], Any]]] = deque()
+        pending: deque[tuple[Any, Crew, Callable[[], Any]]] = deque()
         since = time.perf_counter()
         try:
             for task in tasks:
@@ -85,7 +90,7 @@ class Spreader:
                 while len(pending) >= (TASKS_AHEAD * self._crew.size if self._crew else 1):
                     done.append(self._collect(*pending.popleft()))
                 if self._crew:
-                    pending.append((task, self._crew.submit(task)))
+                    pending.append((task, self._crew, self._crew.submit(task)))
                 else:
                     done.append(self._try_here(task, since))
                     since = time.perf_counter()
@@ -105,8 +110,8 @@ class Spreader:
             self._crew.close()
         self._crew = None
 
-    def _collect(self, task: Any, wait: Callable[[], Any]) -> Any:
-        result = wait() if self._crew else NotImplemented
+    def _collect(self, task: Any, crew: Crew, wait: Callable[[], Any]) -> Any:
+        result = (wait if crew is self._crew else self._crew.submit(task))() if self._crew else NotImplemented
         if result is not NotImplemented:
             return result
         # Here it raises with its own traceback, or else it needs what only this process has, such as CUDA.
@@ -134,8 +139,18 @@ class Spreader:
         try:
             with borrowed(0):
                 return self._function(task)
+        except Exception:
+            if (result := self._move_home(task)) is NotImplemented:
+                raise
+            return result
         finally:
             torch.set_num_threads(threads)
+
+    def _move_home(self, task: Any) -> Any:
+        """Libraries report a missing file in many ways, so any error is worth one try where the files are."""
+        home, self._home, self._processes = self._home, None, None
+        self._crew = home.start(self._function) if home else None
+        return self._crew.submit(task)() if self._crew else NotImplemented
 
 
 def spread(function: Function, tasks: Iterable[Any], processes: Processes, is_heavy: bool = False) -> Iterator[Any]:

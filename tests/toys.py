@@ -98,7 +98,7 @@ def stopping_at(base, step, *, evaluating=False):
 
 def here(function, *arguments, **options):
     """In this process on the CPU, even while a cluster is joined."""
-    with mock.patch("lockstep.cluster.placement.cluster_address", return_value=None):
+    with mock.patch("lockstep.cluster.address.cluster_address", return_value=None):
         return function(*arguments, **{"device": "cpu", **options})
 
 

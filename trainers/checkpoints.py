@@ -10,7 +10,7 @@ import numpy as np
 
 from lockstep.datasets.errors import LockstepError
 from lockstep.trainers import record
-from lockstep.trainers.events import Snapshot
+from lockstep.trainers.events import Delivered, Snapshot
 from lockstep.trainers.record import Record
 from lockstep.trainers.standing import Standing
 from lockstep.trainers.storage import Folder
@@ -158,14 +158,18 @@ def delete(folder: Folder) -> None:
     folder.delete_all()
 
 
-def _write_file(folder: Folder, name: str, data: np.ndarray, before: dict[str, Any] | None) -> dict[str, Any]:
-    entry = _describe(data.data)
+def _write_file(
+    folder: Folder, name: str, data: np.ndarray | Delivered, before: dict[str, Any] | None
+) -> dict[str, Any]:
+    entry = {"bytes": data.size, "crc32": data.crc32} if isinstance(data, Delivered) else _describe(data.data)
     if before and entry.items() <= before.items():
         return before
-    if before and "as" not in before:
-        entry["as"] = name.replace(".", "-2.")
-    folder.write(entry.get("as", name), data.data)
-    return entry
+    stored_as = name.replace(".", "-2.") if before and "as" not in before else name
+    if isinstance(data, Delivered):
+        folder.take(stored_as, data.path)
+    else:
+        folder.write(stored_as, data.data)
+    return entry if stored_as == name else {**entry, "as": stored_as}
 
 
 def _describe(data: bytes | memoryview) -> dict[str, Any]:

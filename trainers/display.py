@@ -4,6 +4,7 @@ import io
 import math
 import os
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -14,7 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from lockstep.trainers.events import Advanced, Event, Logged
+from lockstep.trainers.control import Pulse
+from lockstep.trainers.events import Advanced, Event, Logged, Started
 from lockstep.trainers.ranking import metric_key
 
 _PLAIN_SECONDS = 30.0
@@ -40,12 +42,22 @@ class Display:
     def show(self, event: Event) -> None:
         if self._quiet:
             return
-        if isinstance(event, Advanced):
+        if isinstance(event, Started):  # New workers have another speed, and another host has another clock.
+            self._recent.clear()
+        elif isinstance(event, Advanced):
             self._advance(event)
         elif isinstance(event, Logged) and event.is_evaluation:
             metrics = {metric_key(s, name): v for s, values in event.splits.items() for name, v in values.items()}
             speed = "" if self._console or self._recent[0].step == event.step else f"  |  train {self._status()}"
             self._say_plain(f"epoch {round(event.epoch, 2):<4g} {self._steps()}  {format_metrics(metrics)}{speed}")
+
+    def pulse(self, note: str = "") -> Pulse | None:
+        """What it shows, for other terminals."""
+        if self._quiet:
+            return None
+        step, pace = (self._recent[-1].step, self._pace()) if self._recent else (None, None)
+        speed, left = pace or (None, None)
+        return Pulse(step, self._total, speed, left, time.time(), note)
 
     def close(self) -> None:
         if self._live:
@@ -54,8 +66,6 @@ class Display:
 
     def _advance(self, event: Advanced) -> None:
         before = self._recent[-1] if self._recent else None
-        if before and event.step < before.step:  # The run went back to a checkpoint.
-            self._recent.clear()
         self._recent.append(event)
         if before and event.skipped and not before.skipped:
             self.say(f"Skipped a step by step {event.step}: its loss or gradient was non-finite.")
@@ -84,17 +94,23 @@ class Display:
     def _steps(self) -> str:
         return f"step {self._recent[-1].step:>{len(str(self._total))}}/{self._total}"
 
-    def _status(self) -> str:
+    def _pace(self) -> tuple[float, float] | None:
+        """Samples a second, and the seconds left."""
         first, last = self._recent[0], self._recent[-1]
         seconds = last.clock - first.clock
         if last.step == first.step or seconds <= 0:
+            return None
+        return (last.samples - first.samples) / seconds, (self._total - last.step) * seconds / (last.step - first.step)
+
+    def _status(self) -> str:
+        first, last = self._recent[0], self._recent[-1]
+        if not (pace := self._pace()):
             return "starting"
-        speed = (last.samples - first.samples) / seconds
         parts = [
             f"loss {last.loss:.4g}",
-            f"{speed:,.{0 if speed >= 10 else 2}f} samples/s",
-            f"data wait {(last.waited - first.waited) / seconds:.0%}",
-            f"{format_time((self._total - last.step) * seconds / (last.step - first.step))} left",
+            format_speed(pace[0]),
+            f"data wait {(last.waited - first.waited) / (last.clock - first.clock):.0%}",
+            f"{format_time(pace[1])} left",
         ]
         return "  ".join(parts + [f"{last.skipped} skipped"] * bool(last.skipped))
 
@@ -128,6 +144,10 @@ class _Lines(io.TextIOBase):
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:#.4g}" for name, value in metrics.items())
+
+
+def format_speed(speed: float) -> str:
+    return f"{speed:,.{0 if speed >= 10 else 2}f} samples/s"
 
 
 def format_time(seconds: float) -> str:

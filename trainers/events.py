@@ -1,9 +1,10 @@
 """What the loop tells the process that owns the run directory.
 
-Workers never write the directory themselves. So it needs no shared disk, and a worker that
-outlives its run cannot write into the next.
+Workers write nothing but their inbox, and that only if they can see it. So a run needs no shared
+disk, and a worker that outlives its run cannot write into the next.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -57,12 +58,21 @@ class Shown:
 
 
 @dataclass(frozen=True)
+class Delivered:
+    """A file that a worker has written into its inbox."""
+
+    path: str
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A checkpoint to write."""
 
     standing: Standing
     metrics: Metrics
-    files: dict[str, np.ndarray]
+    files: Mapping[str, np.ndarray | Delivered]
     """The bytes of each, in a form that Ray passes on without copying."""
     rank: int = 0
 

@@ -9,7 +9,7 @@ from lockstep.trainers import record as run_json
 from lockstep.trainers.board import Board
 from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.display import Display
-from lockstep.trainers.events import Event, Logged, Shown, Snapshot, Started
+from lockstep.trainers.events import Advanced, Event, Logged, Shown, Snapshot, Started
 from lockstep.trainers.history import HistoryWriter, Row
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
@@ -33,8 +33,9 @@ class Recorder(Writer):
         self.started = False
         """Whether the loop has accepted the checkpoint. Until then, an earlier run stays as it was."""
         self._folder, self._lock, self._record, self._keeper = run, lock, record, keeper
+        self.directory = run
         self._board: Board | None = None
-        self._flush_at = 0.0
+        self._flush_at = self._pulse_at = 0.0
 
     def send(self, event: Event) -> None:
         self.check()
@@ -51,6 +52,13 @@ class Recorder(Writer):
         elif isinstance(event, Snapshot):
             self._saving = self._submit(self._save, event)
         self.display.show(event)
+        if isinstance(event, Advanced) and time.monotonic() > self._pulse_at:
+            self._note()
+
+    def announce(self, line: str) -> None:
+        super().announce(line)
+        self._note(line)
+        self._pulse_at = 0.0
 
     def latest(self) -> Checkpoint | None:
         """The latest checkpoint, once any that is being written is whole."""
@@ -59,14 +67,21 @@ class Recorder(Writer):
 
     def close(self) -> None:
         if self.started:
-            self._submit(lambda: self._history.flush())
+            self._submit(self._flush)
+            self._note()
         self.drain()
         if self._board:
             self._board.close()
         super().close()
 
+    def _note(self, line: str = "") -> None:
+        self._pulse_at = time.monotonic() + _FLUSH_SECONDS
+        if pulse := self.display.pulse(line):
+            self._submit(pulse.write, self._folder)
+
     def _rewind(self) -> None:
         """Make the directory what it was at the checkpoint that the loop starts from."""
+        self._lock.check()
         self._record.write(self._folder)
         self._keeper.check_writable()
         self._keeper.clear_broken()
@@ -93,7 +108,7 @@ class Recorder(Writer):
     def _save(self, snapshot: Snapshot) -> None:
         self._flush()  # A checkpoint must never be ahead of the history.
         fields, keep = self._record.fields, self._record.options["keep"]
-        snapshot = dataclasses.replace(snapshot, files=snapshot.files | self._record_file)
+        snapshot = dataclasses.replace(snapshot, files={**snapshot.files, **self._record_file})
         self._keeper.save(snapshot, self._history.rows, fields["monitor"], keep, bool(fields["rollbacks"]))
 
     def _flush(self) -> None:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
 
@@ -37,6 +37,10 @@ class Signals:
             for number in _CAUGHT:
                 signal.signal(number, self._handle)
 
+    def request_stop(self) -> None:
+        """As SIGTERM does, from any thread."""
+        self._handle(signal.SIGTERM, None)
+
     def leave(self) -> NoReturn:
         """End the program as the signal would have."""
         raise SystemExit(128 + signal.SIGTERM) if self.received == signal.SIGTERM else KeyboardInterrupt
@@ -48,7 +52,8 @@ class Signals:
         if self.received is None:
             self.received = number
             if not self._quiet:  # Not by print, whose buffer the interrupted code may be using.
-                os.write(2, f"\n{NOTICE}\n".encode())
+                with suppress(OSError):
+                    os.write(2, f"\n{NOTICE}\n".encode())
 
 
 def _in_main_thread() -> bool:

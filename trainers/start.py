@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lockstep.datasets.errors import LockstepError, Refused, RunFailed
 from lockstep.datasets.splits import Split
-from lockstep.trainers import codec, continuation, directory, provenance
+from lockstep.trainers import codec, continuation, directory, inbox, provenance
 from lockstep.trainers.display import Display, format_metrics, format_path
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
@@ -41,6 +41,7 @@ def starting(
     folder = directory.claim(folder or options.dir, new.trainer)
     lock = Lock(folder, contested)
     with lock.hold():
+        inbox.close_all(folder)
         yield Start(trainer, options, splits, folder, lock, new, origin, quiet)
 
 

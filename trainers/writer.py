@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.trainers.display import Display
 from lockstep.trainers.events import Event
 from lockstep.trainers.signals import Signals
+from lockstep.trainers.storage import Folder
 
 
 class Writer:
@@ -14,6 +15,8 @@ class Writer:
 
     restart_point = ""
     """For a message: where a job goes on after its workers are lost."""
+    directory: Folder | None = None
+    """That of the run or the sweep, if the job saves checkpoints. Such a job can be stopped, and go on elsewhere."""
 
     def __init__(self, display: Display, signals: Signals | None = None) -> None:
         self.display, self.signals = display, signals
@@ -23,6 +26,15 @@ class Writer:
 
     def send(self, event: Event) -> None:
         self.check()
+
+    def announce(self, line: str) -> None:
+        """Say what holds the job up."""
+        self.display.say(line)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a job that was stopped, to change its workers, has anything left for the new ones."""
+        return True
 
     def wait_until_saved(self) -> None:
         if self._saving:

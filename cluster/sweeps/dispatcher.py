@@ -44,9 +44,17 @@ class _Seat:
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, roster: Roster, shelf: Shelf, packing: Packing, lanes: list[Handle]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        roster: Roster,
+        shelf: Shelf,
+        packing: Packing,
+        lanes: list[Handle],
+        more: Callable[[], list[Handle]],
+    ) -> None:
         self._plan, self._roster, self._shelf, self._packing = plan, roster, shelf, packing
-        self._seats = list(map(_Seat, lanes))
+        self._seats, self._more = list(map(_Seat, lanes)), more
         self._say = roster.board.say
         self._deaths: Counter[int] = Counter()
         self._error: Exception | None = None
@@ -59,6 +67,9 @@ class Dispatcher:
                 self._plan.order[0] = SAVE_AND_STOP
             self._roster.decide()
             self._answer()
+            if not self._plan.order[0] and all(seat.assigned for seat in self._seats) and (new := self._more()):
+                self._seats += map(_Seat, new)
+                self._say(f"Going on with {len(self._seats)} at a time.")
             while not self._plan.order[0] and (free := [seat for seat in self._seats if not seat.assigned]):
                 if not (trials := self._next(len(free))):
                     break
@@ -179,6 +190,7 @@ class Dispatcher:
             self._packing.learn(seat.assigned, trouble)
         elif isinstance(trouble, NoRoom) and len(self._seats) > 1:
             self._seats.remove(seat)
+            seat.lane.hang_up()
             self._say(f"Going on with {len(self._seats)} at a time: {trouble}")
         elif trouble:
             self._error = self._error or trouble

@@ -43,6 +43,7 @@ class Lane(Writer):
         self._saver: Recorder | None = None
         self._turn = -1
         self.display, self.signals = _Relay(self.say), None
+        self.directory = plan.folder
 
     def serve(self) -> None:
         """Until the dispatcher hangs up."""
@@ -71,6 +72,10 @@ class Lane(Writer):
             trial.send(event)
             if isinstance(event, Snapshot):
                 self._saver = trial.recorder
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._open)
 
     def answer(self) -> list[int]:
         return self._answer

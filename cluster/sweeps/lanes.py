@@ -6,17 +6,16 @@ import multiprocessing
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.sharedctypes import RawValue
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from lockstep.cluster.launcher import Launcher
-from lockstep.cluster.placement import Placement
 from lockstep.cluster.sweeps.lane import Lane
 from lockstep.cluster.sweeps.messages import Assignment
 from lockstep.cluster.sweeps.plan import ABORT, Plan
@@ -29,28 +28,40 @@ from lockstep.trainers.group import Group
 from lockstep.trainers.tasks import Rank
 
 
-@contextmanager
-def opened_lanes(plan: Plan, launcher: Launcher, most: int, first: Stock) -> Iterator[tuple[list["Handle"], str]]:
-    """As many as fit, up to `most`, and where they are."""
-    local = launcher.local
-    lanes: list[Handle]
-    if local and local.workers == 1 and _can_fork(plan, first):
-        count = min(most, cores())
-        importing.quickly("torch._dynamo")  # Every optimizer does, which takes seconds.
-        lanes, where = [Forked(plan, max(1, cores() // count)) for _ in range(count)], "in forks of this process"
-        placement = local
-    else:
-        placement, supervisors = launcher.groups(most, plan.folder / "logs")
-        lanes = [OnRay(plan, supervisor) for supervisor in supervisors]
-        where = "on an embedded Ray" if local else "on the Ray cluster"
-    try:
-        yield lanes, _where(len(lanes), placement, where)
-    finally:
-        plan.order[0] = ABORT
-        for lane in lanes:
+class Lanes:
+    """As many as fit, up to `most`."""
+
+    def __init__(self, plan: Plan, launcher: Launcher, most: int, first: Stock, say: Callable[[str], None]) -> None:
+        self._plan, self._say, local = plan, say, launcher.local
+        self._opened: list[Handle] = []
+        if local and local.workers == 1 and _can_fork(plan, first):
+            importing.quickly("torch._dynamo")  # Every optimizer does, which takes seconds.
+            self._forks, self._groups = min(most, cores()), None
+            each, place = local, "in forks of this process"
+        else:
+            self._groups = launcher.groups(most, plan.folder / "logs")
+            each, place = self._groups.each, "on an embedded Ray" if local else "on the Ray cluster"
+        self.where = f"each on {each}{f' with {each.gpus:g} of a GPU' * (0 < each.gpus < 1)}, {place}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._plan.order[0] = ABORT
+        for lane in self._opened:
             lane.hang_up()
-        for lane in lanes:
+        for lane in self._opened:
             lane.join()
+
+    def more(self) -> list["Handle"]:
+        """At first at least one, and then those that a cluster has gained room for."""
+        new: list[Handle]
+        if self._groups:
+            new = [OnRay(self._plan, supervisor) for supervisor in self._groups.more(self._say)]
+        else:
+            new = [Forked(self._plan, max(1, cores() // self._forks)) for _ in range(self._forks - len(self._opened))]
+        self._opened += new
+        return new
 
 
 def _can_fork(plan: Plan, stock: Stock) -> bool:
@@ -59,11 +70,6 @@ def _can_fork(plan: Plan, stock: Stock) -> bool:
     streamed = [split.source for split in stock.splits.values() if split.is_streamed]
     is_local = all(place.local for place in (plan.folder, *origins, *streamed))
     return is_local and sys.platform == "linux" and not torch.cuda.device_count()
-
-
-def _where(count: int, placement: Placement, where: str) -> str:
-    share = f" with {placement.gpus:g} of a GPU" * (0 < placement.gpus < 1)
-    return f"{count} at a time, each on {placement}{share}, {where}"
 
 
 class Handle:

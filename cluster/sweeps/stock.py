@@ -105,7 +105,7 @@ class Shelf:
             with self._preparing():
                 stock = Stock(next(self._numbers), trainer, self._options, self.reads)
             self.by_number[stock.number] = stock
-            known = {key: other.held[name] for other in self._kept if other.held for name, key in other.keys.items()}
+            known = {key: s.held[name] for s in self._kept for name, key in s.keys.items() if name in s.held}
             stock.held = {name: known[key] for name, key in stock.keys.items() if key in known}
         self._kept.append(stock)
         room = psutil.virtual_memory().total * _SHARE_OF_MEMORY if len(self._kept) > 1 else float("inf")

@@ -45,12 +45,14 @@ if TYPE_CHECKING:
     from lockstep.trainers.run import Run as Run
     from lockstep.trainers.sweeps.sweep import Sweep as Sweep
     from lockstep.trainers.trainer import Trainer as Trainer
+    from lockstep.warming import Cluster as Cluster
 
 # Loaded on first use, since every Ray process pays for what `import lockstep` pulls in.
 _HOMES = {
     "Audio": "trainers.media",
     "Checkpoint": "trainers.checkpoints",
     "Classification": "trainers.kinds.classification",
+    "Cluster": "warming",
     "Collect": "trainers.pools",
     "Data": "datasets.data",
     "FewShot": "trainers.kinds.few_shot",

@@ -13,6 +13,7 @@ from typing import Any
 from lockstep import commands, sweep_arguments
 from lockstep.commands import COMMANDS
 from lockstep.datasets.errors import LockstepError, Refused, suggest
+from lockstep.tools import TOOLS
 from lockstep.trainers import dotted, tracebacks
 from lockstep.trainers.fields import REQUIRED, Field, fields_of, resolve, without_credentials
 from lockstep.trainers.options import OPTIONS
@@ -34,12 +35,22 @@ def main(trainer_class: type[Trainer], /, *, stages: Callable[..., Any] | None =
 
 
 def lockstep() -> None:
-    """The command, whose Trainer is named in a job file."""
+    """The command. Its Trainer is named in a job file, unless it works on a directory or a cluster."""
     with _exiting():
-        if len(sys.argv) == 1 or (sys.argv[1] in ("--help", "-h")):
-            print("usage: lockstep COMMAND job.yaml [name=value ...]\n\n" + _commands())
+        name, *rest = sys.argv[1:] or ["--help"]
+        is_for_job = name == "check" and any(map(_is_job_file, rest))
+        if name in ("--help", "-h") or (name in TOOLS and not is_for_job and {"--help", "-h"} & {*rest[:1]}):
+            tools = (f"  {f'{name} {tool.usage}':<48}  {tool.help}" for name, tool in TOOLS.items())
+            print("usage: lockstep COMMAND job.yaml [name=value ...]", "", _commands(), "", sep="\n")
+            print("With no job file:", *tools, sep="\n")
+        elif name in TOOLS and not is_for_job:
+            TOOLS[name].run(name, rest, _parse(rest, OPTIONS, {}) if name == "check" else {})
         else:
             _run(None, {}, None, "lockstep")
+
+
+def _is_job_file(argument: str) -> bool:
+    return argument.lower().endswith((".yaml", ".yml")) and ("=" not in argument or os.path.isfile(argument))
 
 
 @contextmanager
@@ -63,15 +74,12 @@ def _run(
     name = arguments[0] if arguments and arguments[0] in COMMANDS else "train"
     own = fields_of(command := COMMANDS[name], command)
     rest = [argument for argument in arguments[name in arguments[:1] :] if argument not in ("--help", "-h")]
-    if files := [
-        argument
-        for argument in rest
-        if argument.lower().endswith((".yaml", ".yml")) and ("=" not in argument or os.path.isfile(argument))
-    ]:
+    if files := list(filter(_is_job_file, rest)):
         cls, defaults = _with_files(cls, defaults, files, {a.partition("=")[0] for a in rest} - own.keys())
     if cls is None:
         raise Refused(
-            f"Give a job file that names its trainer: lockstep {name} job.yaml. The commands are {', '.join(COMMANDS)}."
+            f"Give a job file that names its trainer: lockstep {name} job.yaml. "
+            f"The commands are {', '.join(COMMANDS | TOOLS)}."
         )
     if dataclasses.is_dataclass(cls):
         raise Refused(f"Remove @dataclass from {cls.__name__}: a Trainer takes its fields without it.")

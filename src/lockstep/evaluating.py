@@ -28,12 +28,13 @@ def evaluate(trainer: Trainer | type[Trainer], checkpoint: Any, data: Any = None
     """
     trained = Trained(trainer, checkpoint, options, needs=())
     with Launcher(trained.options) as launcher:
-        return evaluate_on(launcher, trained, data, Folder.at(trained.options.dir) if trained.options.dir else None)
+        return evaluate_on(launcher, trained, data)
 
 
-def evaluate_on(launcher: Launcher, trained: Trained, data: Any, folder: Folder | None) -> dict[str, float]:
+def evaluate_on(launcher: Launcher, trained: Trained, data: Any) -> dict[str, float]:
     """`evaluate`, on workers that may be warm."""
     trainer, source = trained.trainer, trained.source
+    folder = Folder.at(trained.options.dir) if trained.options.dir else None
     if not overrides(trainer, "step") and not overrides(trainer, "eval_step"):
         raise Refused(f"{type(trainer).__name__} has no step or eval_step method. Add one.")
     with launcher.preparing(type(trainer)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lockstep.cluster.launcher import Launcher
 from lockstep.datasets.splits import make_readable, serving
-from lockstep.trainers import provenance
+from lockstep.trainers import control, provenance
 from lockstep.trainers.display import format_path, format_time
 from lockstep.trainers.fields import without_credentials
 from lockstep.trainers.loop import Rehearsal, Rollback
@@ -47,7 +47,7 @@ def start(
         if begun.is_over(rehearsal.last_step if rehearsal else None):
             return Run(folder)
         splits, task = make_readable(begun.splits), partial(begun.task, rehearsal)
-        with signals.catching(), begun.recording(signals) as recorder, serving(splits, begun.epochs):
+        with control.obeying(folder, signals), begun.recording(signals) as recorder, serving(splits, begun.epochs):
             while isinstance(
                 ending := launcher.run("Training", trainer, splits, task, recorder, folder / "logs"), Rollback
             ):

@@ -34,10 +34,11 @@ def predict(
     """
     trained = Trained(trainer, checkpoint, options, needs=("predict_step",))
     with Launcher(trained.options) as launcher:
-        return _predict_on(launcher, trained, data, Folder.at(out), columns)
+        return predict_on(launcher, trained, data, Folder.at(out), columns)
 
 
-def _predict_on(launcher: Launcher, trained: Trained, data: Any, out: Folder, columns: Sequence[str]) -> str:
+def predict_on(launcher: Launcher, trained: Trained, data: Any, out: Folder, columns: Sequence[str]) -> str:
+    """`predict`, on workers that may be warm."""
     if data is None:
         raise Refused("There is no data to predict. Give a data set, a path, or the name of a set in build_data.")
     predictions.check_free(out)

@@ -4,21 +4,18 @@ import copy
 import re
 from collections.abc import Callable
 from typing import Any, Self
+from urllib.parse import quote, urlsplit
 
-from lockstep.cluster.launcher import Launcher
 from lockstep.datasets.errors import Refused
-from lockstep.evaluating import evaluate_on
-from lockstep.fitting import start
 from lockstep.trainers import directory, record
 from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.display import format_path
+from lockstep.trainers.fields import without_credentials
 from lockstep.trainers.options import Options
 from lockstep.trainers.run import Run
 from lockstep.trainers.storage import Folder
-from lockstep.trainers.trained import Trained
 from lockstep.trainers.trainer import Trainer
-
-_OF_THE_WORKERS = ("dir", "workers", "device", "gpu_share", "max_failures", "hang_after")
+from lockstep.warming import OF_THE_WORKERS, Cluster
 
 
 class Stages:
@@ -31,11 +28,12 @@ class Stages:
         checked = Options(**options)
         if checked.fork:
             raise Refused("fork is for one run. Give it to the stage: stages.fit(name, trainer, fork=...).")
-        self._launcher = Launcher(checked)
+        self._cluster = Cluster(**options | {"dir": None})
+        self._cluster.how_to_resume = lambda _: self.how_to_resume(without_credentials(self._location))
         self._folder = Folder.at(checked.dir) if checked.dir else directory.new_folder("stages")
         if self._folder.is_file or record.NAME in self._folder.entries():
             raise Refused(f"{self._folder} is a file or a run, not a folder of stages. Choose another dir.")
-        self._options = {**options, "dir": checked.dir or format_path(str(self._folder))}
+        self._location = checked.dir or format_path(str(self._folder))
         self._names: set[str] = set()
         self.checkpoint: Checkpoint | None = None
         """The best of the last stage that trained, or its latest if it has no best."""
@@ -44,7 +42,7 @@ class Stages:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._launcher.close()
+        self._cluster.close()
 
     @property
     def dir(self) -> str:
@@ -52,15 +50,11 @@ class Stages:
 
     def fit(self, name: str, trainer: Trainer, **options: Any) -> Run:
         """Train from the weights of `self.checkpoint`, unless the Trainer has an `init_from` of its own."""
-        for option in options.keys() & _OF_THE_WORKERS:
-            raise Refused(f"{option} holds for all stages. Give it to ls.Stages.")
         if isinstance(trainer, Trainer) and not trainer.init_from:
             trainer = copy.copy(trainer)
             trainer.init_from = self.checkpoint
         try:
-            run = start(
-                trainer, Options(**self._options | options), self._launcher, self.how_to_resume, self._stage(name)
-            )
+            run = self._cluster.fit(trainer, **self._in_stage(name, options))
         except Refused as refusal:
             if "\n  init_from: " not in str(refusal):
                 raise
@@ -76,11 +70,15 @@ class Stages:
         """As `ls.evaluate` on `self.checkpoint`, with result.json in the stage's folder."""
         if not self.checkpoint:
             raise Refused("No stage has trained yet. Call stages.fit first, or set stages.checkpoint.")
-        trained = Trained(trainer, self.checkpoint, self._options | fields, needs=())
-        return evaluate_on(self._launcher, trained, data, self._stage(name))
+        return self._cluster.evaluate(trainer, self.checkpoint, data, **self._in_stage(name, fields))
 
-    def _stage(self, name: str) -> Folder:
+    def _in_stage(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
+        for option in options.keys() & {"dir", *OF_THE_WORKERS}:
+            raise Refused(f"{option} holds for all stages. Give it to ls.Stages.")
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w .-]*", name) or name in self._names:
             raise Refused(f"{name!r:.80} cannot name a stage. Give each its own name, of letters, digits and '-'.")
         self._names.add(name)
-        return self._folder / name
+        if "://" not in self._location:
+            return options | {"dir": str(self._folder / name)}
+        uri = urlsplit(self._location)  # It keeps its credentials and its endpoint.
+        return options | {"dir": uri._replace(path=f"{uri.path.rstrip('/')}/{quote(name)}").geturl()}

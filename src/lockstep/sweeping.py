@@ -11,12 +11,12 @@ from typing import Any
 from lockstep.cluster.launcher import Launcher
 from lockstep.cluster.sweeps.design import Design
 from lockstep.cluster.sweeps.dispatcher import Dispatcher
-from lockstep.cluster.sweeps.lanes import opened_lanes
+from lockstep.cluster.sweeps.lanes import Lanes
 from lockstep.cluster.sweeps.packing import Packing
 from lockstep.cluster.sweeps.plan import Plan
 from lockstep.cluster.sweeps.roster import Roster
 from lockstep.datasets.errors import LockstepError, Refused, suggest
-from lockstep.trainers import directory
+from lockstep.trainers import control, directory, inbox
 from lockstep.trainers.display import format_path, terminal
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.fields import without_credentials
@@ -60,7 +60,8 @@ def run_sweep(
     with Launcher(checked) as launcher:
         design = Design(trainer, given, settings, checked, launcher)
         folder = directory.claim(checked.dir, f"{type(trainer).__name__}-sweep", "sweep")
-        with (lock := Lock(folder)).hold(), signals.catching():
+        with (lock := Lock(folder)).hold(), control.obeying(folder, signals):
+            inbox.close_all(folder)
             _Start(design, folder, lock, signals, words, began).run(launcher)
     if signals.received:
         print(f"To resume, {how_to_resume(without_credentials(checked.dir or format_path(str(folder))))}", flush=True)
@@ -115,12 +116,13 @@ class _Start:
         if why := settings.pack > 1 and design.why_not_packed():
             say(f"Trials run unpacked, since {why}.")
         plan = Plan(folder, self._record, design.space, design.options, design.shelf.by_number, RawArray(c_ubyte, 1))
-        with opened_lanes(plan, launcher, min(left, settings.parallel or left), design.first_stock) as (lanes, where):
+        with Lanes(plan, launcher, min(left, settings.parallel or left), design.first_stock, say) as lanes:
+            first = lanes.more()
             self._signals.install()  # ray.init sets its own handler for SIGTERM.
-            size = 1 if why else min(settings.pack, max(2, math.ceil(left / len(lanes))))  # A pack for every lane.
-            say(f"Training {where}{f', in packs of up to {size}' * (size > 1)}.")
+            size = 1 if why else min(settings.pack, max(2, math.ceil(left / len(first))))  # A pack for every lane.
+            say(f"Training {len(first)} at a time, {lanes.where}{f', in packs of up to {size}' * (size > 1)}.")
             packing = Packing(size, design.shelf.reads, say)
-            is_over = Dispatcher(plan, roster, design.shelf, packing, lanes).run(self._tick)
+            is_over = Dispatcher(plan, roster, design.shelf, packing, first, lanes.more).run(self._tick)
         roster.check_failures(is_over=is_over)
         return is_over
 

@@ -1,0 +1,102 @@
+"""What cluster.yaml runs on its machines, as `python -m lockstep.cluster.host prepare|wait`.
+
+`ray submit` copies a script alone into the head's home, and runs it there. After `prepare`, the script runs in the
+project's folder instead, as it would on the user's own machine.
+"""
+
+import difflib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from lockstep.cluster.address import started_here
+
+HOME = Path.home()
+PROJECT, OWN = HOME / "project", HOME / ".lockstep"
+_BASHRC = "[ ! -f ~/.lockstep/shell.sh ] || . ~/.lockstep/shell.sh"
+_SHELL = """\
+# For the commands of Ray's launcher, and for no other shell.
+case ${{BASH_EXECUTION_STRING-}} in "source ~/.bashrc; export OMP_NUM_THREADS="*)
+  export PATH=~/.lockstep/bin:{programs}:$PATH RAY_ADDRESS=auto
+  cd ~/project
+esac
+"""
+_PYTHON = """\
+#!/bin/sh
+case $1 in "$HOME"/*/*) ;; "$HOME"/*.py) exec {python} -P -m lockstep.cluster.host run "$@" ;; esac
+exec {python} "$@"
+"""
+_SECONDS_TO_ANSWER, _SECONDS_TO_INSTALL = 45.0, 1800.0
+
+
+def prepare() -> None:
+    """Give the launcher's commands this Python, the project's folder, and the cluster."""
+    (OWN / "bin").mkdir(parents=True, exist_ok=True)
+    (OWN / "shell.sh").write_text(_SHELL.format(programs=shlex.quote(os.path.dirname(sys.executable))))
+    (OWN / "bin" / "python").write_text(_PYTHON.format(python=shlex.quote(sys.executable)))
+    (OWN / "bin" / "python").chmod(0o755)
+    with (HOME / ".bashrc").open("ab+") as bashrc:
+        bashrc.seek(0)
+        if _BASHRC.encode() not in bashrc.read():
+            bashrc.write(f"\n{_BASHRC}\n".encode())
+    # At each start the launcher reads every file of the project, but follows no link.
+    if not os.path.lexists(PROJECT / "runs"):
+        (HOME / "runs").mkdir(exist_ok=True)
+        (PROJECT / "runs").symlink_to(HOME / "runs")
+
+
+def wait() -> None:
+    """Hold `ray up` back until the hosts that the configuration lists have joined, or cannot."""
+    from lockstep.cluster import ray_internals
+
+    address, hosts = started_here(), _configuration()["provider"]["worker_ips"]
+    assert address
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < _SECONDS_TO_INSTALL:
+        joined, stages = ray_internals.joining_nodes(address)
+        if len(joined) > len(hosts):
+            return print(f"All {len(joined)} hosts have joined.")
+        if waited > _SECONDS_TO_ANSWER and not {"syncing-files", "setting-up"} & stages:
+            break
+        time.sleep(0.5)
+    print(
+        f"Not joined: {', '.join(host for host in hosts if host not in joined)}. The head keeps trying; `ray monitor` "
+        f"shows how it goes. A host needs SSH from the head, and this Ray and Python ({sys.version.split()[0]})."
+    )
+
+
+def run(script: str, *arguments: str) -> None:
+    """Run a script that `ray submit` has sent, in the place of the project's copy of it."""
+    source = Path(script).read_bytes()
+
+    def likeness(copy: Path) -> float:
+        return difflib.SequenceMatcher(None, copy.read_bytes().splitlines(), source.splitlines()).ratio()
+
+    name = os.path.basename(script)
+    copies = [Path(folder, name) for folder, _, files in os.walk(PROJECT) if name in files]
+    place = max(copies, key=likeness, default=PROJECT / name)
+    place.write_bytes(source)
+    if not started_here():
+        print("Ray is not running on the head, so it is started again.", flush=True)
+        config = _configuration()
+        with_token = os.environ | {"RAY_AUTH_MODE": config.get("auth_mode", "token")}
+        for command in config["head_start_ray_commands"]:
+            # In a session of its own, or it would end with this terminal.
+            subprocess.run(["bash", "-c", command], check=True, env=with_token, start_new_session=True)
+    print(f"Sent {name}. The other files are as `ray up` or `ray rsync-up` last sent them.", flush=True)
+    # The launcher sets these for its own sake.
+    environment = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "PYTHONWARNINGS")}
+    os.execve(sys.executable, [sys.executable, str(place), *arguments], environment)
+
+
+def _configuration() -> dict:
+    return dict(json.loads((HOME / "ray_bootstrap_config.yaml").read_bytes()))
+
+
+if __name__ == "__main__":
+    steps: dict = {"prepare": prepare, "wait": wait, "run": run}
+    steps[sys.argv[1]](*sys.argv[2:])
