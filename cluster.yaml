@@ -31,15 +31,16 @@ setup_commands:
 head_start_ray_commands:
   - ray stop
   # The first autoscaler, since the second starts no machine of this provider.
+  # A node takes the address that SSH reached it at: with no route to the internet, Ray would take 127.0.1.1.
   # With these health checks a host that falls silent is given up in about 15 seconds.
   - >-
     ulimit -Sn hard;
     RAY_enable_autoscaler_v2=0 AUTOSCALER_UPDATE_INTERVAL_S=2 RAY_enable_metrics_collection=0
     RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=3000 RAY_health_check_failure_threshold=4
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3) --autoscaling-config=~/ray_bootstrap_config.yaml
   - python -Pm lockstep.cluster.host wait
 
 worker_start_ray_commands:
   - ray stop
-  - ulimit -Sn hard; ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -Sn hard; ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)

@@ -51,7 +51,7 @@ def messages_to(write: Callable[[str], None]) -> Iterator[None]:
     """Divert what Ray prints on the driver past its loggers: the notice of a dead worker, and workers' logs."""
 
     def divert(batch: dict[str, Any], *_: Any, **__: Any) -> None:
-        for line in batch["lines"]:
+        for line in batch["lines"] if batch.get("pid") != "autoscaler" else ():  # It reports every few seconds.
             write(f"({batch.get('actor_name') or batch.get('pid')}) {line}")
 
     with _replaced(worker, "print_worker_logs", divert):

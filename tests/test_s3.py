@@ -14,10 +14,11 @@ import pytest
 from pyarrow import fs
 from samples import flat, image_bytes, lists, save, sound_bytes, tar_bytes, toy, toy_table, trainer_of
 from sweeps import Four, assert_same_sweep, sweep
+from test_inbox import check_delivery, check_fence
 from toys import Everything, Toy, assert_close, assert_same_run, fit_here, here, plain_loop, rows, stopping_at
 
 import lockstep as ls
-from lockstep.datasets import generators
+from lockstep.datasets import generators, retries
 from lockstep.datasets.feed import Here, Seat, open_feeds
 from lockstep.datasets.splits import make_readable
 from lockstep.trainers import lock
@@ -186,3 +187,64 @@ def test_a_sweep_on_s3_is_continued_and_reopened(uri, capsys):
     sweep(Four(), space, 4, dir=uri("s"), **options)
     assert_same_sweep(ls.Sweep(uri("s")), sweep(Four(), space, 4, **options))
     assert ls.Sweep(uri("s")).best.best.weights() and "hidden" not in capsys.readouterr().out
+
+
+def test_a_worker_delivers_to_s3_unless_it_was_replaced(uri, monkeypatch):
+    check_delivery(Folder.at(uri("run")))
+    check_fence(Folder.at(uri("fenced")), monkeypatch)
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """The server answers 503 to the requests for which `failing.when(method, path)` holds."""
+    answer = moto_server.DomainDispatcherApplication.__call__
+
+    def call(self, environ, start_response):
+        if not call.when(environ["REQUEST_METHOD"], environ["PATH_INFO"]):
+            return answer(self, environ, start_response)
+        start_response("503 Slow Down", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"]
+
+    call.when = lambda *_: False
+    monkeypatch.setattr(moto_server.DomainDispatcherApplication, "__call__", call)
+    # The client's own tries would take minutes.
+    monkeypatch.setenv("AWS_RETRY_MODE", "standard")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    return call
+
+
+def test_errors_that_pass_are_retried(uri, failing, capsys):
+    class Streamed(Everything):
+        def build_data(self):
+            return {"train": ls.read(uri("data"), window=20), "val": rows(11, 1)}
+
+    filesystem, path = fs.FileSystem.from_uri(uri("data/x.npy"))
+    for name, column in rows(50, 0).items():
+        with filesystem.open_output_stream(path.replace("x.npy", f"{name}.npy")) as stream:
+            np.save(stream, column)
+    expected, requests = fit_here(Streamed()), Counter()
+
+    def when(method, path):
+        requests[kind := (method, path.split("/")[2:3] == ["data"])] += 1
+        return requests[kind] % 13 == 3
+
+    failing.when = when
+    run = fit_here(Streamed(), dir=uri("run"))
+    failing.when = lambda *_: False
+    assert_same_run(run, expected)
+    assert capsys.readouterr().err.count("The object store failed with") > 8
+
+
+def test_an_error_that_stays_ends_the_run_and_leaves_its_checkpoints(uri, failing, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.5)
+    failing.when = lambda method, path: "step-000010" in path
+    with pytest.raises(ls.RunFailed, match=r"Cannot write s3://.*step-000010.*SLOW_DOWN"):
+        fit_here(Toy(), dir=uri("run"))
+    failing.when = lambda *_: False
+    assert ls.Run(uri("run")).latest.step == 5
+
+
+def test_a_missing_bucket_is_not_retried(uri, capsys):
+    with pytest.raises(ls.RunFailed, match="Cannot write"):
+        fit_here(Toy(), dir=uri("run").replace("hidden@", "hidden@no"))
+    assert "Trying again" not in capsys.readouterr().err

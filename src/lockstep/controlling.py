@@ -66,7 +66,7 @@ def _run(run: Run) -> list[str]:
     status, stored, kept = run.status, Record.read(run.folder), run.checkpoints
     pulse, rows = control.Pulse.read(run.folder), history.as_rows(run.history)
     is_live = status == "running"
-    remark = (pulse.note if pulse else "") if is_live else stored.message if status != "killed" else ""
+    remark = (pulse.note if pulse else "") if is_live else stored.message if status == "failed" else ""
     step = pulse.step if is_live and pulse and pulse.step is not None else kept[-1].step if kept else 0
     total = pulse.steps if pulse else kept[-1].standing.total_steps if kept else None
     lines = [
