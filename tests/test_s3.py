@@ -207,32 +207,36 @@ def failing(monkeypatch):
 
     call.when = lambda *_: False
     monkeypatch.setattr(moto_server.DomainDispatcherApplication, "__call__", call)
-    # The client's own tries would take minutes.
-    monkeypatch.setenv("AWS_RETRY_MODE", "standard")
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     return call
 
 
-def test_errors_that_pass_are_retried(uri, failing, capsys):
+def test_errors_that_pass_are_retried(uri, failing, monkeypatch):
+    """Each outage lasts until the client has given up by itself."""
+    outages, retried = {}, []
+
     class Streamed(Everything):
         def build_data(self):
             return {"train": ls.read(uri("data"), window=20), "val": rows(11, 1)}
+
+        def after_update(self, model):
+            super().after_update(model)
+            if self.progress.step == 2:
+                outages.update({"GET": "/data/", "PUT": "/step-000010/"})
+
+    def outlast(self, error, wait=retries.Patience.outlast):
+        retried.extend(outages.pop(method) for method, part in list(outages.items()) if part[1:] in str(error))
+        wait(self, error)
 
     filesystem, path = fs.FileSystem.from_uri(uri("data/x.npy"))
     for name, column in rows(50, 0).items():
         with filesystem.open_output_stream(path.replace("x.npy", f"{name}.npy")) as stream:
             np.save(stream, column)
-    expected, requests = fit_here(Streamed()), Counter()
-
-    def when(method, path):
-        requests[kind := (method, path.split("/")[2:3] == ["data"])] += 1
-        return requests[kind] % 13 == 3
-
-    failing.when = when
-    run = fit_here(Streamed(), dir=uri("run"))
-    failing.when = lambda *_: False
-    assert_same_run(run, expected)
-    assert capsys.readouterr().err.count("The object store failed with") > 8
+    expected = fit_here(Streamed())
+    outages.clear()
+    monkeypatch.setattr(retries.Patience, "outlast", outlast)
+    failing.when = lambda method, path: outages.get(method, "none") in path
+    assert_same_run(fit_here(Streamed(), dir=uri("run")), expected)
+    assert sorted(retried) == ["/data/", "/step-000010/"]
 
 
 def test_an_error_that_stays_ends_the_run_and_leaves_its_checkpoints(uri, failing, monkeypatch):
