@@ -90,7 +90,8 @@ def saving():
         usual = sum(gaps[20 : every - 1]) / (every - 21)
         at_save = [gaps[step - 1] - usual for step in range(every, 6 * every, every)]
         in_all = [sum(gaps[step - 1 : step - 1 + every]) - every * usual for step in range(every, 6 * every, every)]
-        print(f"workers={workers}: the step that saves {spread(at_save)}, all steps {spread(in_all)}", flush=True)
+        for what, (first, *later) in (("the step that saves", at_save), ("all steps", in_all)):
+            print(f"workers={workers}, {what}: the first save {first:.3f} s, later ones {spread(later)}", flush=True)
 
 
 def messages():

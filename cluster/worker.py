@@ -20,7 +20,7 @@ from lockstep.cluster.crews import Actors
 from lockstep.cluster.link import WorkerLink
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.shipping import Shipped
-from lockstep.trainers import tracebacks
+from lockstep.trainers import ring, tracebacks
 from lockstep.trainers.display import printing_to
 from lockstep.trainers.group import NEVER, Group
 from lockstep.trainers.inbox import Inbox
@@ -43,7 +43,7 @@ def serve(mailbox: Any) -> None:
     rank = ray.train.get_context().get_world_rank()
     address = ray.util.get_node_ip_address()
     # Given no socket, torch's store would listen on every interface.
-    listener = socket.create_server((address, 0), family=_family(address)) if rank == 0 else None
+    listener = ring.listen(address) if rank == 0 else None
     link = WorkerLink(mailbox, rank)
     runtime = ray.get_runtime_context()
     store, group = listener.getsockname()[:2] if listener else None, ray.util.get_current_placement_group()
@@ -99,11 +99,7 @@ def _join_group(job: Job, begin: mail.Begin, rank: int, address: str, listener: 
     # NCCL refuses two ranks on one card.
     backend = "cpu:gloo,cuda:nccl" if job.placement.gpus == 1 else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER)
-    return Group(device, distributed=True, one_host=isinstance(begin.store, str))
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
+    return Group(device, distributed=True, address=None if isinstance(begin.store, str) else address)
 
 
 def _raised(rank: int, error: BaseException) -> mail.Raised:

@@ -114,9 +114,12 @@ class Machine:
             service="sleep infinity" if is_operator else "/usr/sbin/sshd -D -f /run/lab/sshd_config",
         )
         alone = "setpriv --pdeathsig KILL unshare --net --pid --mount-proc --uts --ipc --kill-child sh -c"
-        self._process = subprocess.Popen([*alone.split(), script], stdout=subprocess.PIPE, env={"PATH": _PATH})
+        self._process = subprocess.Popen(
+            [*alone.split(), script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env={"PATH": _PATH}
+        )
         with self._process.stdout as output:
-            assert output.readline() == b"booted\n"
+            said = output.readline()
+        assert said == b"booted\n", said
         [self._init] = psutil.Process(self._process.pid).children()
         if is_operator:
             self._ip(f"link add eth0 address {self._mac} type bridge")

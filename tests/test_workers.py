@@ -1,8 +1,10 @@
 """The promises, through real Ray Train workers."""
 
+import gc
 import math
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -22,6 +24,8 @@ from toys import Everything, Toy, assert_board_agrees, assert_close, assert_same
 
 import lockstep as ls
 from lockstep.datasets import columns
+from lockstep.trainers.inbox import Inbox
+from lockstep.trainers.ring import Ring
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -84,7 +88,7 @@ class Unruly(Everything):
     def build_model(self):
         self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6).double())
         self.rare, self.never = nn.Linear(6, 1).double(), nn.Linear(2, 2)
-        self.large = nn.Linear(6, 50_000).double()
+        self.large = nn.Linear(6, 90_000).double()
         model = super().build_model()
         model[-1].bias.requires_grad_(False)
         return model
@@ -101,10 +105,10 @@ class Unruly(Everything):
         return {**outputs, "rare": self.rare.weight.sum(), "never": self.never.weight.sum()}
 
 
-@pytest.fixture(params=["shared memory", "gloo"])
+@pytest.fixture(params=["shared memory", "sockets"])
 def transport(request, monkeypatch):
-    """Workers on different hosts sum through gloo."""
-    if request.param == "gloo":
+    """Workers on different hosts sum round a ring of sockets, and large buckets through gloo."""
+    if request.param == "sockets":
         monkeypatch.setattr("lockstep.cluster.workers.Workers._store", lambda self: self._hellos[0].store)
 
 
@@ -125,6 +129,32 @@ def test_promise_3_a_killed_worker_is_replaced_and_the_run_ends_bit_for_bit(tran
     assert "Restarting from the latest checkpoint (1 of 3): the worker of rank 1 died" in capsys.readouterr().out
     assert_same_run(run, ls.fit(Unruly(), **options))
     assert_board_agrees(run)
+
+
+def test_a_broken_connection_is_no_error_of_the_user(monkeypatch, capsys):
+    class Cut(Toy):
+        def step(self, model, batch):
+            if self.progress.step == 8 and rank() == 1 and once("cut"):
+                for ring in [one for one in gc.get_objects() if type(one) is Ring]:
+                    ring._next.shutdown(socket.SHUT_RDWR)
+            return super().step(model, batch)
+
+    monkeypatch.setattr("lockstep.cluster.workers.Workers._store", lambda self: self._hellos[0].store)
+    assert_close(ls.fit(Cut(), workers=2).latest.weights(), plain_loop(Toy(), 15))
+    assert "lost touch with the others" in capsys.readouterr().out
+
+
+def test_only_failures_with_no_checkpoint_between_them_add_up(capsys):
+    class Dies(Toy):
+        def step(self, model, batch):
+            if self.progress.step == 12 or (self.progress.step == 7 and once("died")):
+                time.sleep(1)  # The last checkpoint is on its way.
+                os._exit(1)
+            return super().step(model, batch)
+
+    with pytest.raises(ls.RunFailed, match="after 2 of max_failures=1"):
+        ls.fit(Dies(), max_failures=1)
+    assert capsys.readouterr().out.count("(1 of 1)") == 2
 
 
 def test_one_rank_with_one_token_and_the_other_with_99():
@@ -239,6 +269,8 @@ def test_the_default_dtype_and_prints_follow_the_trainer(capsys):
 def test_an_error_in_user_code_is_raised_as_itself_and_not_retried():
     class Raises(Toy):
         def step(self, model, batch):
+            if self.progress.step == 0:  # So that the error overtakes the checkpoint of step 5.
+                Inbox.deliver = lambda _, snapshot: time.sleep(1.5) or snapshot
             if self.progress.step == 7 and rank() == 1:
                 assert once("raised")
                 raise KeyError("from my step")

@@ -18,13 +18,17 @@ _SMALL_BYTES = 1 << 20
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def pack(state: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The files of a state, as bytes. Tied weights are stored under each name, so that a plain model loads them."""
+def pack(state: Mapping[str, Any], spent: Mapping[str, np.ndarray] = {}) -> dict[str, np.ndarray]:
+    """The files of a state, as bytes. Tied weights are stored under each name, so that a plain model loads them.
+
+    It overwrites the `spent` files of an earlier call, since fresh memory takes longer to get than to fill.
+    """
     model = {name: value for name, value in state["model"].items() if isinstance(value, Tensor)}
     extra = {name: value for name, value in state["model"].items() if name not in model}
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode({**state, "model": extra}, "state", tensors))
-    return {MODEL: _safetensors(model), TENSORS: _safetensors(tensors), TREE: np.frombuffer(tree.encode(), np.uint8)}
+    files = {name: _safetensors(own, spent.get(name)) for name, own in ((MODEL, model), (TENSORS, tensors))}
+    return files | {TREE: np.frombuffer(tree.encode(), np.uint8)}
 
 
 def check(state: Mapping[str, Any]) -> None:
@@ -80,7 +84,7 @@ class _Lazy(dict[str, Tensor]):
         return self._load()[name]
 
 
-def _safetensors(tensors: Mapping[str, Tensor]) -> np.ndarray:
+def _safetensors(tensors: Mapping[str, Tensor], spent: np.ndarray | None = None) -> np.ndarray:
     """Copies each tensor once, straight to its place in the file. The library's own way takes three copies."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     size = 0
@@ -90,7 +94,7 @@ def _safetensors(tensors: Mapping[str, Tensor]) -> np.ndarray:
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     start = 8 + len(text)
-    file = np.empty(start + size, np.uint8)
+    file = spent if spent is not None and len(spent) == start + size else np.empty(start + size, np.uint8)
     file[:start] = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
     body = torch.from_numpy(file)[start:]
     for name, tensor in tensors.items():

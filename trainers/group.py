@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
+from lockstep.trainers import ring
 from lockstep.trainers.shared_memory import SharedMemory
 
 # The driver finds hangs, and can say whose they are. A process group must not give up before it.
@@ -20,20 +21,23 @@ class Group:
     """One worker alone, or a member of a torch process group."""
 
     def __init__(
-        self, device: torch.device, *, distributed: bool = False, one_host: bool = False, members: Any = None
+        self, device: torch.device, *, distributed: bool = False, address: str | None = None, members: Any = None
     ) -> None:
+        """`address` is this worker's, if the workers are on several hosts."""
         self.device = device
         self.distributed = distributed
         self.rank = dist.get_rank(members) if distributed else 0
         self.size = dist.get_world_size(members) if distributed else 1
-        self._one_host, self._members = one_host, members
+        self._address, self._members = address, members
         self._firsts: dict[int, Group] = {}
         self.passes = 0
         """Forward passes so far, which shows that the worker has not hung."""
         self.meetings = 0
         self._names: list[str] = []
-        shared = self.size > 1 and one_host and hasattr(os, "memfd_create")
+        shared = self.size > 1 and not address and hasattr(os, "memfd_create")
         self._memory = SharedMemory(self.rank, self.size, self.gather) if shared else None
+        in_ring = self.size > 1 and device.type == "cpu"
+        self._ring = ring.Ring(self.rank, self.size, address, self.gather) if address and in_ring else None
 
     @property
     def all_meetings(self) -> int:
@@ -46,13 +50,14 @@ class Group:
             self.meetings += 1
             members = dist.new_group(list(range(count)), timeout=NEVER) if count > 1 else None
             joins = count > 1 and self.rank < count
-            self._firsts[count] = Group(self.device, distributed=joins, one_host=self._one_host, members=members)
+            self._firsts[count] = Group(self.device, distributed=joins, address=self._address, members=members)
         return self._firsts[count]
 
     def start_sum(self, *tensors: torch.Tensor) -> Future[torch.Tensor]:
         """Begin to replace flat tensors with their sums over all ranks. Gives the last, once all are done."""
         self.meetings += 1
-        if self.distributed and (tensors[0].is_cuda or (self.size > 1 and not self._memory)):
+        direct = self._direct(tensors[-1])
+        if self.distributed and (tensors[0].is_cuda or (self.size > 1 and not direct)):
             *others, last = [
                 dist.all_reduce(tensor, group=self._members, async_op=True).get_future() for tensor in tensors
             ]
@@ -63,19 +68,24 @@ class Group:
                 return done.value()[0]
 
             return last.then(finish)
-        if self._memory:
-            self._memory.sum(*tensors)
+        if direct:
+            direct.sum(*tensors)
         future: Future[torch.Tensor] = Future()
         future.set_result(tensors[-1])
         return future
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Give every rank the flat tensor of rank 0."""
-        if self._memory and tensor.is_cpu:
+        if self._direct(tensor):
             self.start_sum((tensor if self.rank == 0 else tensor.zero_()).view(torch.uint8))
         elif self.size > 1:
             self.meetings += 1
             dist.broadcast(tensor.view(torch.uint8), 0, self._members)
+
+    def _direct(self, tensor: torch.Tensor) -> SharedMemory | ring.Ring | None:
+        """What sums it at once and without torch's process group, if anything does."""
+        is_small = tensor.nbytes <= ring.MOST_BYTES
+        return (self._memory or (self._ring if is_small else None)) if tensor.is_cpu else None
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order."""

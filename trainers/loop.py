@@ -108,6 +108,7 @@ class Loop:
         self.evaluator = Evaluator(self.learner, evaluated, group, rank.link.stop_requested)
         self._reporter = Reporter(self.learner, self.standing, self.hooks, group, rank.link)
         self._watches_steps = self.hooks.watch("after_step")
+        self._files: dict[str, Any] = {}
         self.stopped = False
         trainer._sealed = True
 
@@ -277,7 +278,8 @@ class Loop:
                 standing, unlogged=unlogged, samples=self._order.samples_after(step), **marks
             )
             state = self.learner.state() | {"hooks": self.hooks.state_dict(), "attributes": self._task.attributes}
-            self._link.send(Snapshot(standing, metrics, codec.pack(state)))
+            self._files = codec.pack(state, spent=self._files)
+            self._link.send(Snapshot(standing, metrics, self._files))
             if self.hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()
                 self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())

@@ -13,7 +13,7 @@ import torch
 
 _SLOT_BYTES = 2 << 20
 # Waking from a blocking call costs more than a small step, so a rank polls this long before it blocks.
-_POLL_SECONDS = 0.002
+POLL_SECONDS = 0.002
 
 _Posted = tuple[torch.Tensor, tuple[torch.Tensor, ...]]
 
@@ -82,7 +82,7 @@ class SharedMemory:
     def _meet(self) -> None:
         for peer in self._peers.values():
             peer.send(b".")
-        patience = time.perf_counter() + _POLL_SECONDS
+        patience = time.perf_counter() + POLL_SECONDS
         for rank, peer in self._peers.items():
             while True:
                 try:
