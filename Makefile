@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference benchmark-sweeps
+.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference benchmark-sweeps benchmark-clusters
 
 run: $(VENV)/example.installed
 	$(BIN)/python run.py $(ARGS)
@@ -31,6 +31,10 @@ benchmark-inference: $(VENV)/benchmark.installed
 benchmark-sweeps: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/compare_sweeps.py $(ARGS)
 	$(BIN)/python benchmarks/sweep_overhead.py
+
+benchmark-clusters: $(VENV)/benchmark.installed
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/on_hosts.py $(ARGS)
 
 setup: $(VENV)/example.installed $(VENV)/dev.installed
 

@@ -29,7 +29,7 @@ setup_commands:
     python -Pm lockstep.cluster.host prepare
 
 head_start_ray_commands:
-  - ray stop
+  - python -Pm lockstep.cluster.host save; ray stop
   # The first autoscaler, since the second starts no machine of this provider.
   # A node takes the address that SSH reached it at: with no route to the internet, Ray would take 127.0.1.1.
   # With these health checks a host that falls silent is given up in about 15 seconds.

@@ -13,6 +13,7 @@ from lockstep.cluster import nodes
 from lockstep.cluster.shipping import Shipped
 from lockstep.datasets import parcels
 from lockstep.datasets.errors import Refused, RunFailed
+from lockstep.trainers.tracebacks import WorkerTraceback
 
 _MOST_ACTORS = 64
 _RESTARTS = 3
@@ -50,7 +51,7 @@ class Actors:
 
 class _Crew:
     def __init__(self, function: Shipped, size: int, node: str | None) -> None:
-        self.size = size
+        self.size, self._is_at_home = size, node is not None
         # They take no CPU, which Ray Train's workers may all hold, and are limited by number instead.
         actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", max_restarts=_RESTARTS, max_task_retries=_RESTARTS)
         self._function = ray.put(function)
@@ -65,7 +66,9 @@ class _Crew:
         def wait() -> Any:
             try:
                 return parcels.loads(*ray.get(result))
-            except ray.exceptions.RayTaskError:
+            except ray.exceptions.RayTaskError as error:
+                if self._is_at_home:  # The caller could only fail for want of the files.
+                    raise error.cause from WorkerTraceback(error.traceback_str)
                 return NotImplemented
             except ray.exceptions.RayError as error:
                 raise RunFailed(f"A process that prepared data kept dying: {error}") from None

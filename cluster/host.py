@@ -1,42 +1,49 @@
-"""What cluster.yaml runs on its machines, as `python -m lockstep.cluster.host prepare|wait`.
+"""What cluster.yaml runs on its machines, as `python -m lockstep.cluster.host prepare|save|wait`.
 
 `ray submit` copies a script alone into the head's home, and runs it there. After `prepare`, the script runs in the
 project's folder instead, as it would on the user's own machine.
 """
 
-import difflib
 import json
 import os
 import shlex
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from difflib import SequenceMatcher
 from pathlib import Path
+from typing import NoReturn
+
+import psutil
 
 from lockstep.cluster.address import started_here
+from lockstep.trainers import synced
 
 HOME = Path.home()
 PROJECT, OWN = HOME / "project", HOME / ".lockstep"
 _BASHRC = "[ ! -f ~/.lockstep/shell.sh ] || . ~/.lockstep/shell.sh"
 _SHELL = """\
-# For the commands of Ray's launcher, and for no other shell.
+# For the commands of Ray's launcher, and the shells that they start.
 case ${{BASH_EXECUTION_STRING-}} in "source ~/.bashrc; export OMP_NUM_THREADS="*)
-  export PATH=~/.lockstep/bin:{programs}:$PATH RAY_ADDRESS=auto
+  export {variable}=~/project RAY_ADDRESS=auto
   cd ~/project
 esac
+[ -z "${{{variable}-}}" ] || export PATH=~/.lockstep/bin:{programs}:$PATH
 """
 _PYTHON = """\
 #!/bin/sh
 case $1 in "$HOME"/*/*) ;; "$HOME"/*.py) exec {python} -P -m lockstep.cluster.host run "$@" ;; esac
 exec {python} "$@"
 """
-_SECONDS_TO_ANSWER, _SECONDS_TO_INSTALL = 45.0, 1800.0
+_SECONDS_TO_ANSWER, _SECONDS_TO_SAVE, _SECONDS_TO_INSTALL = 45.0, 300.0, 1800.0
 
 
 def prepare() -> None:
     """Give the launcher's commands this Python, the project's folder, and the cluster."""
+    programs = shlex.quote(os.path.dirname(sys.executable))
     (OWN / "bin").mkdir(parents=True, exist_ok=True)
-    (OWN / "shell.sh").write_text(_SHELL.format(programs=shlex.quote(os.path.dirname(sys.executable))))
+    (OWN / "shell.sh").write_text(_SHELL.format(variable=synced.VARIABLE, programs=programs))
     (OWN / "bin" / "python").write_text(_PYTHON.format(python=shlex.quote(sys.executable)))
     (OWN / "bin" / "python").chmod(0o755)
     with (HOME / ".bashrc").open("ab+") as bashrc:
@@ -47,6 +54,30 @@ def prepare() -> None:
     if not os.path.lexists(PROJECT / "runs"):
         (HOME / "runs").mkdir(exist_ok=True)
         (PROJECT / "runs").symlink_to(HOME / "runs")
+    synced.restore_links(PROJECT)
+
+
+def save() -> None:
+    """Have the jobs that run here save and end, before Ray is stopped under them."""
+    if address := started_here():
+        from lockstep.cluster import ray_internals
+
+        drivers = []
+        for host, pid, began in ray_internals.drivers(address):
+            with suppress(psutil.Error):
+                if host == address.rpartition(":")[0] and (driver := psutil.Process(pid)).create_time() < began + 1:
+                    print(f"Ray is about to restart, so this is told to save and end: {shlex.join(driver.cmdline())}")
+                    driver.terminate()
+                    drivers.append(driver)
+        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        while time.monotonic() < deadline and any(map(_is_running, drivers)):
+            time.sleep(0.2)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 def wait() -> None:
@@ -69,17 +100,26 @@ def wait() -> None:
     )
 
 
-def run(script: str, *arguments: str) -> None:
+def run(script: str, *arguments: str) -> NoReturn:
     """Run a script that `ray submit` has sent, in the place of the project's copy of it."""
-    source = Path(script).read_bytes()
-
-    def likeness(copy: Path) -> float:
-        return difflib.SequenceMatcher(None, copy.read_bytes().splitlines(), source.splitlines()).ratio()
-
-    name = os.path.basename(script)
+    name, source = os.path.basename(script), Path(script).read_bytes()
     copies = [Path(folder, name) for folder, _, files in os.walk(PROJECT) if name in files]
-    place = max(copies, key=likeness, default=PROJECT / name)
+    likeness = {
+        copy: SequenceMatcher(None, copy.read_bytes().splitlines(), source.splitlines()).ratio() for copy in copies
+    }
+    alike = [copy for copy in copies if likeness[copy] == max(likeness.values()) >= 0.5]
+    if len(alike) > 1:
+        names = " or ".join(str(copy.relative_to(PROJECT)) for copy in alike)
+        sys.exit(f"error: `ray submit` does not say whether this is {names}. Use `lockstep submit` in its place.")
+    place = alike[0] if alike else PROJECT / name
     place.write_bytes(source)
+    print(f"Sent {place.relative_to(PROJECT)} alone. `lockstep submit` also sends edits to other files.", flush=True)
+    start(sys.executable, str(place), *arguments)
+
+
+def start(program: str, *arguments: str) -> NoReturn:
+    """Become a job's driver."""
+    synced.restore_links(PROJECT)
     if not started_here():
         print("Ray is not running on the head, so it is started again.", flush=True)
         config = _configuration()
@@ -87,10 +127,9 @@ def run(script: str, *arguments: str) -> None:
         for command in config["head_start_ray_commands"]:
             # In a session of its own, or it would end with this terminal.
             subprocess.run(["bash", "-c", command], check=True, env=with_token, start_new_session=True)
-    print(f"Sent {name}. The other files are as `ray up` or `ray rsync-up` last sent them.", flush=True)
     # The launcher sets these for its own sake.
     environment = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "PYTHONWARNINGS")}
-    os.execve(sys.executable, [sys.executable, str(place), *arguments], environment)
+    os.execvpe(program, [program, *arguments], environment)
 
 
 def _configuration() -> dict:
@@ -98,5 +137,5 @@ def _configuration() -> dict:
 
 
 if __name__ == "__main__":
-    steps: dict = {"prepare": prepare, "wait": wait, "run": run}
+    steps: dict = {step.__name__: step for step in (prepare, save, wait, run, start)}
     steps[sys.argv[1]](*sys.argv[2:])

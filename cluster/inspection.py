@@ -32,8 +32,7 @@ def check_cluster(**given: Any) -> None:
     options = Options(**given)
     if not (address := cluster_address()):
         raise Refused(
-            "No Ray cluster runs here. On its head, run: ray exec cluster.yaml 'lockstep check'. "
-            "To rehearse a job instead, name its file."
+            "No Ray cluster runs here. Name the configuration of one, or a job file: lockstep check cluster.yaml"
         )
     with session.joined(address, lambda line: None):
         gpus, hosts = _list_nodes()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lockstep.cluster import address, placement, session
+from lockstep.cluster import address, placement, session, sources
 from lockstep.datasets import spreading
 from lockstep.datasets.feed import Here
 from lockstep.datasets.splits import Split
@@ -40,6 +40,7 @@ class Launcher(ExitStack):
         self._log: session.Log | None = None
         self._locate()
         hangups.outlive_ssh()
+        sources.forget()
 
     @contextmanager
     def preparing(self, trainer_class: type) -> Iterator[None]:

@@ -88,10 +88,23 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 def joining_nodes(address: str) -> tuple[set[str], set[str]]:
     """Without becoming a job: the addresses of the live nodes, and the stages of those that are being set up."""
-    client = ray._raylet.GcsClient(address)  # type: ignore[attr-defined]
+    client = _head(address)
     status = json.loads(client.internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
     live = {node.node_manager_address for node in client.get_all_node_info().values() if node.state == node.ALIVE}
     return live, {stage for *_, stage in status.get("autoscaler_report", {}).get("pending_nodes", [])}
+
+
+def drivers(address: str) -> list[tuple[str, int, float]]:
+    """Without becoming a job: the host, the process ID and the starting time of each user's job that runs."""
+    return [
+        (job.driver_address.ip_address, job.driver_pid, job.start_time / 1000)
+        for job in _head(address).get_all_job_info(timeout=30).values()
+        if not job.is_dead and not job.config.ray_namespace.startswith("_ray_internal")
+    ]
+
+
+def _head(address: str) -> Any:
+    return ray._raylet.GcsClient(address)  # type: ignore[attr-defined]
 
 
 class Demand:

@@ -54,8 +54,8 @@ class Shipped:
         sys.argv = self.arguments
         torch.set_default_dtype(self.default_dtype)
         torch.set_float32_matmul_precision(self.matmul_precision)
-        if self.deterministic[0]:
-            torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
+        if self.deterministic[0] or torch.are_deterministic_algorithms_enabled():  # The call imports the compiler.
+            torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         value = pickle.loads(self.pickled)
         for name, values in pickle.loads(self.module_values).items():
             if name in sys.modules:

@@ -1,6 +1,5 @@
 """The user's own Python files as the driver has them, for workers to import in place of any copy on their disks."""
 
-import functools
 import importlib
 import linecache
 import os
@@ -10,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import machinery, util
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import lockstep
@@ -32,30 +32,30 @@ class Sources:
 
     @classmethod
     def here(cls) -> "Sources":
-        """Those not yet imported too, since `build_model` may import them."""
+        """Those not yet imported too, since `build_model` may import them.
+
+        A file that is saved later changes nothing until its module is reloaded, or until `forget`.
+        """
+        global _taken
         if _installed:
             return _installed
         path = [os.path.abspath(folder) for folder in sys.path]
-        own = [folder for folder in dict.fromkeys(path) if not is_installed(folder + os.sep)]
-        imported = {name: file for name, m in list(sys.modules.items()) if _is_own(file := file_of(m))}
+        modules = {name: module for name, module in list(sys.modules.items()) if _is_own(file_of(module))}
+        imported = {name: file_of(module) for name, module in modules.items()}
         # An editable install may be found by other means than the path.
         roots = {n: os.path.dirname(f.removesuffix("/__init__.py")) for n, f in imported.items() if "." not in n}
-        path += [root for name, root in roots.items() if name != "__main__" and root not in path]
-
-        files: dict[str, bytes] = {}
-        seen: set[str] = set()
-        size = 0
-        for folder in dict.fromkeys([*own, *map(os.path.dirname, imported.values())]):
-            for file in _python_files(folder, seen):
-                with suppress(OSError):
-                    found = os.stat(file)
-                    if (size := size + found.st_size) > MOST_BYTES:
-                        raise Refused(
-                            f"The Python files in and below {folder} take more than {MOST_BYTES >> 20} MiB, the most "
-                            "that is sent to workers. Give the script a folder of its own, or install large packages."
-                        )
-                    files[file] = _read(file, found.st_ctime_ns, found.st_size)
-        return cls(files, path)
+        whole_path = path + [root for name, root in roots.items() if name != "__main__" and root not in path]
+        specs = {name: vars(module).get("__spec__") for name, module in modules.items()}  # A reload makes a new one.
+        if taken := _taken:
+            is_reloaded = any(taken[1].get(name, spec) is not spec for name, spec in specs.items())
+            is_new = {f for name, f in imported.items() if name not in taken[1]} - taken[0].files.keys()
+            if not is_reloaded and not is_new and set(whole_path) <= set(taken[0].import_path):
+                taken[1].update(specs)
+                return taken[0]
+        own = [folder for folder in path if not is_installed(folder + os.sep)]
+        sources = cls(_read_all(list(imported.values()), own), whole_path)
+        _taken = (sources, specs)
+        return sources
 
     def install(self) -> None:
         """On a worker. It forgets the modules of earlier jobs if any was edited since."""
@@ -78,7 +78,33 @@ class Sources:
 
 
 _installed: Sources | None = None
+_taken: tuple[Sources, dict[str, Any]] | None = None
 _folders: set[str] = set()
+
+
+def forget() -> None:
+    """Have the files read again."""
+    global _taken
+    _taken = None
+
+
+def _read_all(imported: list[str], folders: list[str]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    seen: set[str] = set()
+    size = 0
+    for folder in [*folders, *map(os.path.dirname, imported)]:
+        for file in _python_files(folder, seen):
+            with suppress(OSError):
+                if (size := size + os.path.getsize(file)) > MOST_BYTES:
+                    raise Refused(
+                        f"The Python files in and below {folder} take more than {MOST_BYTES >> 20} MiB, the most "
+                        "that is sent to workers. Give the script a folder of its own, or install large packages."
+                    )
+                files[file] = Path(file).read_bytes()
+    for file in set(imported) - files.keys():
+        with suppress(OSError):
+            files[file] = Path(file).read_bytes()
+    return files
 
 
 def _is_own(file: str) -> bool:
@@ -87,7 +113,7 @@ def _is_own(file: str) -> bool:
     )
 
 
-def _python_files(folder: str, seen: set[str], is_below: bool = False) -> Iterator[str]:
+def _python_files(folder: str, seen: set[str], is_below: bool = False, in_package: bool = False) -> Iterator[str]:
     """In the folder, and in each below it that has some."""
     if folder in seen or folder == _LOCKSTEP:
         return
@@ -97,24 +123,18 @@ def _python_files(folder: str, seen: set[str], is_below: bool = False) -> Iterat
     except OSError:
         return
     files = [entry.path for entry in entries if entry.name.endswith(".py")]
-    if is_below and not files:
+    if is_below and not files and not in_package:
         return
     seen.add(folder)
     yield from files
     for entry in entries:
         if entry.name.isidentifier() and (entry.is_symlink() or entry.is_dir()) and not _leads_back(entry):
-            yield from _python_files(entry.path, seen, is_below=True)
+            yield from _python_files(entry.path, seen, True, in_package=f"{folder}/__init__.py" in files)
 
 
 def _leads_back(entry: os.DirEntry[str]) -> bool:
     real = os.path.realpath
     return entry.is_symlink() and f"{real(os.path.dirname(entry.path))}/".startswith(f"{real(entry.path)}/")
-
-
-@functools.lru_cache(20_000)
-def _read(file: str, *stamp: int) -> bytes:
-    with open(file, "rb") as stream:
-        return stream.read()
 
 
 class _Finder:

@@ -72,13 +72,14 @@ class Supervisor:
                 else:
                     placed(workers.placement)
                 size = workers.placement.workers
-            lookout = Lookout(self._room, size, options.worker_range[1], writer.display.say)
+            hold_places = bool(workers.placement.gpus) or not workers.leave_cpus
+            lookout = Lookout(self._room, size, options.worker_range[1], hold_places, writer.display.say)
             try:
                 data = data or reader.store(splits, writer.stop_requested)  # While the workers start.
                 if data is None:
                     return None
                 with inbox.opened(writer.directory) as opened:
-                    job = ray.put(Job(shipped, data, task(), workers.placement, self._threads, opened))
+                    job = ray.put(Job(shipped, data, ray.put(task()), workers.placement, self._threads, opened))
                     result = workers.run(job, writer, lookout, Duration.parse(options.hang_after).seconds, pipeline)
                 if not workers.made_way:
                     return result
@@ -111,4 +112,7 @@ class Supervisor:
         workers, self._workers = self._workers, None
         if workers:
             workers.dismiss()
-            self._ending = [workers, *(other for other in self._ending if not other.has_ended)]
+            for ended in [other for other in self._ending if other.has_ended]:
+                self._ending.remove(ended)
+                ended.join()
+            self._ending.append(workers)

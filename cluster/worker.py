@@ -32,7 +32,8 @@ class Job:
     shipped: Shipped
     """The Trainer and its splits."""
     data: reader.Stored
-    task: Task
+    task: ray.ObjectRef
+    """The `Task` may hold objects of the user's modules, and so is fetched once those can be imported."""
     placement: Placement
     threads: int
     inbox: Inbox | None
@@ -71,7 +72,8 @@ def _run(job: Job, group: Group, link: WorkerLink) -> Any:
     trainer, splits = job.shipped.unpack()
     workers = job.placement.workers
     actors = Actors(type(trainer), workers * (1 if job.placement.gpus else job.threads), workers, job.data.node)
-    return job.task.run(Rank(trainer, splits, reader.OnWorker(job.data, actors, workers), group, link))
+    task: Task = ray.get(job.task)
+    return task.run(Rank(trainer, splits, reader.OnWorker(job.data, actors, workers), group, link))
 
 
 def _join_group(job: Job, begin: mail.Begin, rank: int, address: str, listener: socket.socket | None) -> Group:

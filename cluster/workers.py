@@ -90,7 +90,7 @@ class Workers:
             if raised:
                 error = self._explain(raised)
                 if not isinstance(error, WorkersLost):
-                    self._await_checkpoint(writer)
+                    self._await_checkpoint(writer, time.monotonic() + limit)
                 raise error
             writer.check()
             self._lookout.look(self._ranks, may_grow=is_stepping)
@@ -123,10 +123,10 @@ class Workers:
             self._order(mail.Answer(writer.answer()))
         return True
 
-    def _await_checkpoint(self, writer: Writer) -> None:
+    def _await_checkpoint(self, writer: Writer, latest: float) -> None:
         """One rank's error may overtake the checkpoint that rank 0 is sending."""
         with suppress(WorkersLost):
-            while True:
+            while time.monotonic() < latest:
                 self._order(mail.ROLL_CALL, 0)
                 answer, deadline = None, time.monotonic() + ANSWER_SECONDS
                 while not answer and time.monotonic() < deadline:
@@ -219,7 +219,14 @@ class Workers:
         except Exception:
             error_there = RuntimeError(last_line)
         if not isinstance(error_there, LockstepError):
-            error_there.__cause__ = WorkerTraceback(f"On rank {raised.rank}:\n{raised.traceback}")
+            hello = self._hellos[raised.rank]
+            host = f", on the host {hello.address}" * (hello.node != nodes.own_id())
+            error_there.__cause__ = WorkerTraceback(f"On rank {raised.rank}{host}:\n{raised.traceback}")
+            if host and isinstance(error_there, FileNotFoundError) and os.path.exists(error_there.filename or ""):
+                error_there.add_note(
+                    f"This machine has the file, and {hello.address} has not. Read it in build_data, "
+                    "give it as init_from, or copy it to every node."
+                )
         return error_there
 
     def _dead(self, seconds: float) -> dict[int, str]:

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from contextvars import Context, ContextVar
 from typing import TypeVar
 
 from lockstep.datasets.errors import Refused
@@ -19,6 +20,8 @@ _PASSING = re.compile(
     r"|UNKNOWN \(HTTP status (5\d\d|429)\))"
 )
 _has_answered = False
+guard: ContextVar[Callable[[], None] | None] = ContextVar("guard", default=None)
+"""Raises if this thread may write no longer. A lease can pass to another start during an outage."""
 
 
 class Patience:
@@ -41,6 +44,8 @@ class Patience:
             raise error
         time.sleep(self._pause * random.SystemRandom().uniform(0.5, 1))  # The global generator is the run's.
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        if check := guard.get():
+            Context().run(check)  # Its own tries are not guarded.
 
 
 def patiently(operation: Callable[[], T]) -> T:

@@ -148,8 +148,8 @@ class Spreader:
 
     def _move_home(self, task: Any) -> Any:
         """Libraries report a missing file in many ways, so any error is worth one try where the files are."""
-        home, self._home, self._processes = self._home, None, None
-        self._crew = home.start(self._function) if home else None
+        self._processes = None
+        self._crew = self._home.start(self._function) if self._home else None
         return self._crew.submit(task)() if self._crew else NotImplemented
 
 

@@ -8,10 +8,14 @@ import jsonschema
 import pytest
 import ray
 import yaml
-from scripts import ROOT
+from scripts import ROOT, write
+from toys import Toy, fit_here
 
+import lockstep as ls
+from lockstep.cluster import host
 from lockstep.cluster.autoscaler import Prospect, prospect
 from lockstep.cluster.nodes import Node
+from lockstep.trainers import synced
 
 EXAMPLES = ROOT / "examples/clusters"
 LAUNCHED = [ROOT / "cluster.yaml", EXAMPLES / "aws.yaml", EXAMPLES / "gcp.yaml"]
@@ -66,3 +70,46 @@ def test_listed_hosts_are_awaited_until_all_have_joined():
     assert prospect(config, [head, node("WORKER_ADDRESS", 4, 1)], True) == Prospect(8, 2)
     assert prospect(config, [head, node("10.0.0.9", 4, 1)], True) == Prospect(8, 2)  # It is listed by name.
     assert prospect(None, [head], True) == Prospect(4, 1)
+
+
+@pytest.fixture
+def project(monkeypatch):
+    """As `prepare` leaves it on a head."""
+    folder = Path("project").absolute()
+    for name, value in {"HOME": Path.cwd(), "PROJECT": folder, "OWN": Path.cwd() / ".lockstep"}.items():
+        monkeypatch.setattr(host, name, value)
+    folder.mkdir()
+    host.prepare()
+    host.prepare()
+    assert Path(".bashrc").read_text().count("shell.sh ]") == 1
+    monkeypatch.setenv(synced.VARIABLE, str(folder))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_a_sync_does_not_reach_a_run_in_the_project(project):
+    fit_here(Toy(train_for="1ep"), dir="out/a")
+    Path("out/a").unlink()
+    write("out/a/run.json", "the user's own")
+    host.prepare()
+    assert ls.Run("out/a").latest.step == 5
+    run = fit_here(Toy(), dir="out/a")
+    assert (run.dir, ls.Run("../runs/out/a").latest.step) == (str(project / "runs/out/a"), 15)
+
+    fit_here(Toy(), dir="runs/b")
+    with pytest.raises(ls.Refused, match="runs/b, which is taken"):
+        fit_here(Toy(), dir="b")
+
+
+def test_a_submitted_script_takes_the_place_of_its_own_copy(project, monkeypatch):
+    started = []
+    monkeypatch.setattr(host, "start", lambda _, script: started.append(script))
+    write("one/train.py", "a\nb\nc\n")
+    write("two/train.py", "x\ny\nz\n")
+    host.run(write("../train.py", "x\ny\nedited\n"))
+    host.run(write("../train.py", "another\n"))
+    assert started == [str(project / "two/train.py"), str(project / "train.py")]
+    assert Path("two/train.py").read_text().endswith("edited\n")
+    write("three/train.py", "a\nb\nc\n")
+    with pytest.raises(SystemExit, match="does not say whether this is"):
+        host.run(write("../train.py", "a\nb\nc\n"))

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from scripts import Script, write
+from scripts import ROOT, Script, write
 from sweeps import Four, sweep
 from toys import Everything, Toy, assert_same_run, fit_here
 
@@ -96,8 +96,10 @@ def test_show_a_failed_run_a_folder_and_old_formats(command):
     with pytest.raises(ls.RunFailed):
         fit_here(Fails(), dir="all/bad")
     shown = command("show", "all/bad")
-    assert "failed: RunFailed('[bold]" in shown and "\x1b" not in shown and "step        5 of 15" in shown
+    assert "failed: RunFailed: [bold]" in shown and "\x1b" not in shown and "step        5 of 15" in shown
     sweep(Four(), {"lr": [0.1, 0.01]}, dir="all/sweep")
+    write("all/foreign/run.json", "{}")
+    assert "holds none" in command("show", "all/bad/checkpoints", status=2)
     assert re.fullmatch(r"bad +failed +step 5 .*\nsweep +finished +2 finished\n", command("show", "all"))
     for fixture in Path(__file__).parent.glob("fixtures/format-*"):
         assert "latest" in command("show", str(fixture))
@@ -113,6 +115,8 @@ def test_show_a_failed_run_a_folder_and_old_formats(command):
         (["check"], "No Ray cluster runs here"),
         (["check", "wokers=2"], "Did you mean 'workers'"),
         (["submit", "cluster.yaml"], "usage: lockstep submit"),
+        (["submit", "run.py", "cluster.yaml"], "run.py is not a cluster's configuration"),
+        (["submit", str(ROOT / "cluster.yaml"), "run.py"], "There is no file run.py in this folder"),
     ],
 )
 def test_mistakes(command, words, message):

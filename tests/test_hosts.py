@@ -9,7 +9,7 @@ import time
 
 import hosts
 import pytest
-from scripts import Script
+from scripts import Script, write
 from toys import assert_close, assert_same_run
 
 import lockstep as ls
@@ -79,13 +79,15 @@ def test_edited_modules_reach_a_host_that_has_stale_ones_and_an_error_is_not_ret
         before.replace("    layers", "    import os\n    assert os.uname().nodename == 'head', 'edited'\n    layers", 1)
     )
     try:
-        output = lab.run("lockstep submit cluster.yaml job.py workers=2 dir=runs/e 'description=a (b) {c,d}'", None)
+        output = lab.run("lockstep submit cluster.yaml job.py workers=2 dir=out/e 'description=a (b) {c,d}'", None)
     finally:
         nets.write_text(before)
+        write(lab.project / "out/e/run.json", "A run of the operator's, which must not replace the head's.")
         lab.run("ray rsync-up cluster.yaml")
     assert "AssertionError: edited" in output and "assert os.uname().nodename" in output and "Restarting" not in output
     assert not (lab.worker.home / "project/parts/fresh.py").exists()
-    assert (on_head(lab, "e").status, on_head(lab, "e").fields["description"]) == ("failed", "a (b) {c,d}")
+    assert f"on the host {lab.worker.address}" in output
+    assert (on_head(lab, "out/e").status, on_head(lab, "out/e").fields["description"]) == ("failed", "a (b) {c,d}")
 
 
 def test_a_node_with_another_torch_is_named_before_training(lab):
@@ -100,7 +102,7 @@ def test_a_node_with_another_torch_is_named_before_training(lab):
 
 
 def test_check(lab):
-    output = lab.on_head("lockstep check")
+    output = lab.run("lockstep check cluster.yaml")
     assert f"{lab.worker.address}: 1 on CPU; sends checkpoints to this machine" in output
     assert re.search(r"All-reduce: .* 64 MiB in \d+ ms", output) and "All is well." in output
 
@@ -166,7 +168,7 @@ def test_an_elastic_run_shrinks_when_a_host_is_cut_off_or_preempted_and_grows_wh
     assert_same_run(ls.Run(lab.shared / "elastic"), undisturbed, 1e-9)
 
 
-def test_a_run_outlives_a_worker_its_connection_and_the_head(lab, undisturbed):
+def test_a_run_outlives_a_worker_its_connection_a_restart_of_ray_and_the_head(lab, undisturbed):
     lab.pace(0.5)
     arguments = "workers=2 dir=runs/tough"
     hosts.wait_until(lambda: "2 local.cluster.node" in lab.on_head("ray status").partition("Pending")[0])
@@ -184,6 +186,10 @@ def test_a_run_outlives_a_worker_its_connection_and_the_head(lab, undisturbed):
     assert "Stopped, and saved at step" in lab.on_head("lockstep stop runs/tough")
     assert on_head(lab, "tough").latest.step > step + 6
     hosts.wait_until(lambda: "To resume" in (lab.head.home / "project/lockstep.out").read_text())
+
+    job = crawling(lab, arguments)
+    lab.run("ray up -y cluster.yaml")
+    assert "Stopped, and saved at step" in job.finish(status=None)
 
     job = crawling(lab, arguments)
     lab.head.power_off()

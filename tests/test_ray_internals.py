@@ -90,3 +90,24 @@ def test_what_tunes_searchers_and_schedulers_were_given():
 def test_tune_mutates_only_what_it_is_told_to():
     mutated = [ray_internals.mutated({"a": 1.0, "b": 1.0}, {"a": tune.uniform(5, 6)}) for _ in range(200)]
     assert {min(5, values["a"]) for values in mutated} == {0.8, 1.2, 5} and {values["b"] for values in mutated} == {1}
+
+
+def test_the_nodes_their_free_resources_and_their_notices():
+    [node] = ray.nodes()
+    assert ray_internals.HEAD_RESOURCE in node["Resources"]
+    assert 0 < ray_internals.free_resources()[node["NodeID"]]["CPU"] <= 4
+    assert ray_internals.draining_nodes() == set()  # tests/test_hosts.py drains one.
+    assert ray_internals.joining_nodes(ray.get_runtime_context().gcs_address) == ({node["NodeManagerAddress"]}, set())
+
+
+def test_the_drivers_of_a_cluster():
+    [(_, pid, began)] = ray_internals.drivers(ray.get_runtime_context().gcs_address)
+    assert pid == os.getpid() and psutil.Process().create_time() < began < time.time()
+
+
+def test_a_demand_is_made_and_withdrawn():
+    """tests/test_autoscaling.py has one met."""
+    demand = ray_internals.Demand({"GPU": 0.5})
+    demand.renew(3)
+    assert demand._client._latest_autoscaling_request_time > 0  # Ray only logs a failure.
+    demand.cancel()

@@ -248,6 +248,21 @@ def test_an_error_that_stays_ends_the_run_and_leaves_its_checkpoints(uri, failin
     assert ls.Run(uri("run")).latest.step == 5
 
 
+def test_a_write_is_not_tried_again_once_the_lease_has_passed_on(uri, failing, monkeypatch):
+    def outlast(self, error, wait=retries.Patience.outlast):
+        if "SLOW_DOWN" in str(error):
+            failing.when = lambda *_: False
+            Folder.at(uri("run")).write(lock.NAME, b"another 1.0")
+        wait(self, error)
+
+    monkeypatch.setattr(lock.Lock, "_renew", lambda *_: None)
+    monkeypatch.setattr(retries.Patience, "outlast", outlast)
+    failing.when = lambda method, path: method == "PUT" and "step-000010" in path
+    with pytest.raises(ls.RunFailed, match="taken over"):
+        fit_here(Toy(), dir=uri("run"))
+    assert [checkpoint.step for checkpoint in ls.Run(uri("run")).checkpoints] == [5]
+
+
 def test_a_missing_bucket_is_not_retried(uri, capsys):
     with pytest.raises(ls.RunFailed, match="Cannot write"):
         fit_here(Toy(), dir=uri("run").replace("hidden@", "hidden@no"))

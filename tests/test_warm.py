@@ -60,12 +60,19 @@ def test_edited_trainers_and_modules_take_effect_in_the_next_job(warm, monkeypat
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     write("edited/zoo/__init__.py", "")
     for number in (1, 2):
-        write("edited/early.py", f"def number(): return {number}")
+        write(
+            "edited/early.py",
+            f"import collections\nShape = collections.namedtuple('Shape', 'x')\ndef number(): return {number}",
+        )
         write("edited/zoo/late.py", f"def number(): return {10 * number}")
         importlib.invalidate_caches()
         early = importlib.reload(importlib.import_module("edited.early"))
         cell = {"Toy": Toy, "early": early}
         source = f"""class Edited(Toy):
+            def build_data(self):
+                self.shape = early.Shape(1)  # It travels in the task too.
+                return super().build_data()
+
             def eval_step(self, model, batch):
                 import importlib, pkgutil, edited.zoo
                 [found] = pkgutil.iter_modules(edited.zoo.__path__, "edited.zoo.")
@@ -74,6 +81,8 @@ def test_edited_trainers_and_modules_take_effect_in_the_next_job(warm, monkeypat
         """
         exec(source, cell)
         assert warm.fit(cell["Edited"]()).metrics["loss"] == 111 * number
+    write("edited/early.py", "half an edit (")
+    assert warm.fit(cell["Edited"]()).metrics["loss"] == 222
 
 
 def test_a_job_after_an_error(warm):
@@ -96,13 +105,23 @@ def test_options_in_the_wrong_place():
 
 
 def test_which_files_are_sent(monkeypatch):
-    for name in ("a.py", "code/b.py", "code/more/c.py", "data/deep/d.py", ".hidden/e.py", "a.txt"):
+    for name in (
+        "a.py",
+        "code/b.py",
+        "code/more/c.py",
+        "code/__init__.py",
+        "code/bare/f/g.py",
+        "data/deep/d.py",
+        ".hidden/e.py",
+        "a.txt",
+    ):
         write(f"project/{name}", "x = 1")
     os.symlink("..", "project/code/up")
     monkeypatch.syspath_prepend(root := os.path.abspath("project"))
     sent = [file.removeprefix(root) for file in sources.Sources.here().files if file.startswith(root)]
-    assert sorted(sent) == ["/a.py", "/code/b.py", "/code/more/c.py"]
+    assert sorted(sent) == ["/a.py", "/code/__init__.py", "/code/b.py", "/code/bare/f/g.py", "/code/more/c.py"]
 
     os.truncate("project/a.py", sources.MOST_BYTES + 1)
+    sources.forget()
     with pytest.raises(ls.Refused, match="project take more than 100 MiB"):
         sources.Sources.here()

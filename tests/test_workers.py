@@ -157,6 +157,20 @@ def test_only_failures_with_no_checkpoint_between_them_add_up(capsys):
     assert capsys.readouterr().out.count("(1 of 1)") == 2
 
 
+def test_workers_that_leave_the_cpus_to_a_pipeline_do_not_take_them_for_room(monkeypatch, capsys):
+    class Piped(Toy):
+        def build_data(self):
+            data = rows(50, 0)
+            return {"train": ray.data.from_items([{name: data[name][i] for name in data} for i in range(50)])}
+
+        def after_update(self, model):
+            time.sleep(0.2)
+
+    monkeypatch.setattr("lockstep.cluster.lookout._STEADY_SECONDS", 0)
+    assert ls.fit(Piped(monitor=None), workers=(1, 6)).status == "finished"
+    assert "to change workers" not in capsys.readouterr().out
+
+
 def test_one_rank_with_one_token_and_the_other_with_99():
     class Tokens(ls.Trainer):
         train_for = "1step"

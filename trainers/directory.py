@@ -5,7 +5,7 @@ import time
 from itertools import count
 
 from lockstep.datasets.errors import Refused
-from lockstep.trainers import lock, record
+from lockstep.trainers import lock, record, synced
 from lockstep.trainers.storage import PARTIAL, Folder, writing
 
 # What a start that was killed in its first instant, an evaluation, a file manager or a fresh volume leaves in a folder.
@@ -25,7 +25,8 @@ def claim(location: str | Folder | None, name: str, kind: str = "run") -> Folder
         record.Record.read(folder)
     elif names and f"{kind}.json" not in names:
         raise Refused(f"{folder} is not a {kind}, and is not empty (it holds {names[0]!r}). Choose another dir.")
-    return folder
+    with writing(str(folder)):
+        return Folder.at(synced.sheltered(folder.path)) if folder.local else folder
 
 
 def new_folder(name: str) -> Folder:

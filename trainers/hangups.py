@@ -51,6 +51,6 @@ def _leave_terminal() -> None:
     except OSError:
         file = os.open(os.devnull, os.O_WRONLY)
     for descriptor in (1, 2):
-        if stat.S_ISCHR(os.fstat(descriptor).st_mode):  # One that has hung up no longer calls itself a terminal.
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):  # A pipe's reader has had the signal too.
             os.dup2(file, descriptor)
     os.close(file)

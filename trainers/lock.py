@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from lockstep.datasets import retries
 from lockstep.datasets.errors import Refused, RunFailed
 from lockstep.trainers.storage import Folder, writing
 
@@ -87,6 +88,7 @@ class Lock:
                 self._folder.delete(NAME)
 
     def _renew(self, released: threading.Event) -> None:
+        retries.guard.set(self.check)
         while not released.wait(_RENEW_SECONDS):
             with suppress(RunFailed, OSError):  # The run's own writes report what is wrong.
                 self.check()

@@ -46,7 +46,7 @@ class Options:
     keep_every: Annotated[Work | None, "how often to save a checkpoint that is never deleted"] = None
     keep_initial: Annotated[bool, "keep a checkpoint of the initial weights"] = False
     log_every: Annotated[Work, "how often to log the training metrics"] = "50step"
-    max_failures: Annotated[NonNegativeInt, "how often to restart after a worker dies or hangs"] = 3
+    max_failures: Annotated[NonNegativeInt, "how often to restart with no new checkpoint, after a worker is lost"] = 3
     hang_after: Annotated[WallTime, "how long Ray workers may make no progress"] = "10min"
 
     def __init__(self, **given: Any) -> None:

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from lockstep.datasets import retries
 from lockstep.trainers import record as run_json
 from lockstep.trainers.board import Board
 from lockstep.trainers.checkpoints import Checkpoint
@@ -36,6 +37,7 @@ class Recorder(Writer):
         self.directory = run
         self._board: Board | None = None
         self._flush_at = self._pulse_at = 0.0
+        self._submit(retries.guard.set, lock.check)
 
     def send(self, event: Event) -> None:
         self.check()

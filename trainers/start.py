@@ -138,7 +138,9 @@ class Start:
             if recorder.started or not self._old:
                 with suppress(LockstepError):
                     self._lock.check()
-                    self._conclude("failed" if isinstance(error, Exception) else "stopped", repr(error))
+                    self._conclude(
+                        "failed" if isinstance(error, Exception) else "stopped", f"{type(error).__name__}: {error}"
+                    )
             raise
         if recorder.started or not self._old:
             self._conclude(*self.outcome)

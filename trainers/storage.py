@@ -71,7 +71,7 @@ class Folder:
 
         def read() -> bytes:
             while True:
-                with self.filesystem.open_input_stream(path) as stream:
+                with self.filesystem.open_input_stream(path, compression=None) as stream:
                     data: bytes = stream.read()
                 # An object store is asked for the size and then for that many bytes, and a rewrite may come between.
                 if self.local or self.filesystem.get_file_info(path).size == len(data):

@@ -69,7 +69,7 @@ class Writer:
         self._thread.shutdown()
         self.check()
 
-    def _submit(self, write: Callable[..., None], *args: Any) -> Future[None]:
+    def _submit(self, write: Callable[..., object], *args: Any) -> Future[None]:
         def guarded() -> None:
             try:
                 if not self._failure:

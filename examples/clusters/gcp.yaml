@@ -63,7 +63,7 @@ head_setup_commands:
   - pip install google-api-python-client cryptography
 
 head_start_ray_commands:
-  - ray stop
+  - python -Pm lockstep.cluster.host save; ray stop
   # With these health checks a node that falls silent is given up in about 15 seconds.
   - >-
     ulimit -Sn hard;

@@ -6,6 +6,7 @@ metadata:
   name: lockstep
 spec:
   # The run lives in a bucket, so that a retry on a new head resumes it.
+  # A retry also follows `lockstep stop`, so delete the RayJob once that has saved.
   entrypoint: python /project/run.py workers=1..8 device=cuda dir=s3://BUCKET/runs/a
   backoffLimit: 3
   shutdownAfterJobFinishes: true

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lockstep import commands, sweep_arguments
+from lockstep import commands, submitting, sweep_arguments
 from lockstep.commands import COMMANDS
 from lockstep.datasets.errors import LockstepError, Refused, suggest
 from lockstep.tools import TOOLS
-from lockstep.trainers import dotted, tracebacks
+from lockstep.trainers import dotted, synced, tracebacks
 from lockstep.trainers.fields import REQUIRED, Field, fields_of, resolve, without_credentials
 from lockstep.trainers.options import OPTIONS
 from lockstep.trainers.trainer import Trainer, trainer_fields
@@ -38,6 +38,8 @@ def lockstep() -> None:
     """The command. Its Trainer is named in a job file, unless it works on a directory or a cluster."""
     with _exiting():
         name, *rest = sys.argv[1:] or ["--help"]
+        if name == "check" and rest and submitting.is_cluster_file(rest[0]):
+            submitting.on_head(rest[0], "lockstep", "check", *rest[1:])
         is_for_job = name == "check" and any(map(_is_job_file, rest))
         if name in ("--help", "-h") or (name in TOOLS and not is_for_job and {"--help", "-h"} & {*rest[:1]}):
             tools = (f"  {f'{name} {tool.usage}':<48}  {tool.help}" for name, tool in TOOLS.items())
@@ -98,6 +100,8 @@ def _run(
     words = {"program": called, "names_train": program == "lockstep", "arguments": [*files, *single]}
 
     def how_to_resume(dir: str) -> str:
+        if synced.VARIABLE in os.environ:  # The command that was typed is on another machine.
+            return f"run the same command again, with {shlex.quote(f'dir={dir}')}"
         kept = [argument for argument in arguments if not argument.startswith("dir=")]
         return "run: " + shlex.join([*called, *kept, f"dir={dir}"])
 

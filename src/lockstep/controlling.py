@@ -1,9 +1,10 @@
 """`lockstep show` and `lockstep stop`. They need a directory alone: no Ray, no torch, none of the user's code."""
 
 import time
+from contextlib import suppress
 
 from lockstep.datasets.errors import Refused
-from lockstep.trainers import control, history, record
+from lockstep.trainers import checkpoints, control, history, record
 from lockstep.trainers.display import format_metrics, format_path, format_speed, format_time
 from lockstep.trainers.ranking import ranked
 from lockstep.trainers.record import Record
@@ -48,9 +49,14 @@ def _open(folder: Folder) -> list[Run | Sweep]:
     """The folder itself, or else what it holds."""
 
     def opened(one: Folder) -> list[Run | Sweep]:
+        if (one / checkpoints.MANIFEST).is_file:
+            return []
         return [kind(one) for name, kind in ((record.NAME, Run), (ledger.NAME, Sweep)) if (one / name).is_file]
 
-    found = [] if folder.is_file else opened(folder) or [one for n in folder.entries() for one in opened(folder / n)]
+    found = [] if folder.is_file else opened(folder)
+    for name in () if found or folder.is_file else folder.entries():
+        with suppress(Refused):  # Another program's.
+            found += opened(folder / name)
     if not found:
         raise Refused(f"{folder} is neither a run nor a sweep, and holds none.")
     return found

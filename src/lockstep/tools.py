@@ -29,7 +29,10 @@ TOOLS = {
     "show": Tool("controlling", "show", "DIR", "say how a run or a sweep stands, or each one in a folder"),
     "stop": Tool("controlling", "stop", "DIR", "have a run, a sweep or a stage save and end"),
     "check": Tool(
-        "cluster.inspection", "check_cluster", "[dir=DIR] [workers=N]", "test the cluster's nodes, storage and network"
+        "cluster.inspection",
+        "check_cluster",
+        "[cluster.yaml] [dir=DIR] [workers=N]",
+        "test the cluster's nodes, storage and network",
     ),
     "submit": Tool(
         "submitting", "submit", "cluster.yaml run.py [name=value ...]", "send the project to the head, and run it there"

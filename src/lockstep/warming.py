@@ -1,9 +1,11 @@
 """`ls.Cluster`: workers that stay up from one job to the next."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from lockstep.cluster import sources
 from lockstep.cluster.launcher import Launcher
 from lockstep.datasets.errors import Refused
 from lockstep.evaluating import evaluate_on
@@ -71,4 +73,6 @@ class Cluster:
             raise Refused("This ls.Cluster is closed. Make a new one.")
         for name in options.keys() & OF_THE_WORKERS:
             raise Refused(f"{name} holds for all jobs of these workers. Give it to ls.Cluster.")
+        if not hasattr(sys.modules["__main__"], "__file__"):  # A notebook may take up edits without a reload.
+            sources.forget()
         return {**self._options, **options}
