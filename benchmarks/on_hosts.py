@@ -28,9 +28,9 @@ def spread(values, unit=" s"):
     return f"{median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
 
 
-def next_step(lab, job, workers=None):
-    """The first step of workers other than those that took the last."""
-    old = lab.sign()
+def next_step(lab, job, workers=None, old=None):
+    """The first step of workers other than those that took the last, or the `old` one."""
+    old = old or lab.sign()
 
     def is_new(sign):
         is_other = (sign.get("host"), sign.get("pid")) != (old.get("host"), old.get("pid"))
@@ -105,17 +105,20 @@ def kills(lab, options):
         dir, seen_as = [("runs", lab.head.home / "runs"), (hosts.SHARED, lab.shared)][number % 2]
         arguments, folder = f"{settings} dir={dir}/run-{number}", seen_as / f"run-{number}"
         lab.pace(0.02)
-        job = lab.submit("job.py", f"{arguments} save_every=2step")
+        old, job = lab.sign(), lab.submit("job.py", f"{arguments} save_every=2step")
         for _ in range(10):
             is_early = chance.random() < 0.2  # While it starts, or recovers from the last.
             if not is_early:
-                next_step(lab, job)
+                next_step(lab, job, old=old)
             time.sleep(chance.uniform(0, 8 if is_early else 1.5))
             kind = chance.choices(["worker", "driver", "worker host", "head host"], [45, 35, 12, 8])[0]
             if not kill(lab, kind, chance):
-                next_step(lab, job)
-                kind = "driver"
-                assert kill(lab, kind, chance)
+                next_step(lab, job, old=old)
+                is_early = False
+                if not kill(lab, kind, chance):  # The second host holds no worker.
+                    kind = "worker"
+                    assert kill(lab, kind, chance)
+            old = lab.sign()
             counts.update([kind, *["early"] * is_early, *["during a save"] * (not is_early and is_saving(folder))])
             if kind in ("driver", "head host"):
                 job.finish(status=None)

@@ -61,9 +61,11 @@ class Room:
             staying = [node for node in known if node.is_alive and not node.is_leaving]
             there = sum(_fitting(node.gpus if gpus else node.cpus, gpus) for node in staying)
             waited = time.monotonic() - began
-            if free.workers >= least and (free.workers >= min(most, there) or waited > _SETTLE_SECONDS):
+            # A node that is asked for its versions has to start a process.
+            is_settled = waited > _SETTLE_SECONDS * (1 if len(free.nodes) == len(staying) else 3)
+            if free.workers >= least and (free.workers >= min(most, there) or is_settled):
                 return Placement(min(most, free.workers), gpus, free.nodes)
-            if waited > _SETTLE_SECONDS:
+            if is_settled:
                 if not self.has_begun:
                     self._fit(known)  # Machines of an unknown make may have turned out too small.
                 are_others = there >= least and len(free.nodes) == len(staying)
