@@ -35,7 +35,8 @@ head_start_ray_commands:
   # With these health checks a host that falls silent is given up in about 15 seconds.
   - >-
     ulimit -Sn hard;
-    RAY_enable_autoscaler_v2=0 AUTOSCALER_UPDATE_INTERVAL_S=2 RAY_enable_metrics_collection=0
+    RAY_enable_autoscaler_v2=0 AUTOSCALER_UPDATE_INTERVAL_S=2 AUTOSCALER_HEARTBEAT_TIMEOUT_S=15
+    RAY_enable_metrics_collection=0
     RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=3000 RAY_health_check_failure_threshold=4
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3) --autoscaling-config=~/ray_bootstrap_config.yaml

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import random
 import re
 import shlex
 import shutil
@@ -9,6 +10,8 @@ import time
 
 import hosts
 import pytest
+import torch
+from kills import run_with_kills
 from scripts import Script, write
 from toys import assert_close, assert_same_run
 
@@ -133,6 +136,14 @@ def test_a_job_through_the_jobs_api(lab, undisturbed):
     assert_same_run(on_head(lab, "api"), undisturbed, 1e-9)
 
 
+def test_kills_at_random_moments(lab, undisturbed):
+    kinds, folder = ["worker", "driver", "worker"], lab.shared / "killed"
+    run_with_kills(lab, "workers=2 ballast=1000000 dir=/run/shared/killed", folder, kinds, random.Random(1))
+    run, nothing = ls.Run(folder), {"ballast": torch.empty(0)}
+    assert_close(run.latest.weights() | nothing, undisturbed.latest.weights(), 1e-9)
+    assert run.history["step"] == undisturbed.history["step"] and not list(folder.glob("incoming/*"))
+
+
 def test_a_sweep_loses_a_host_and_takes_it_back(lab, undisturbed):
     lab.pace(0.5)
     job = lab.submit("job.py", "sweep lr=0.01,0.001,0.002,0.003,0.004 stopping=none parallel=3 keep=3 dir=runs/sweep")
@@ -168,16 +179,11 @@ def test_an_elastic_run_shrinks_when_a_host_is_cut_off_or_preempted_and_grows_wh
     assert_same_run(ls.Run(lab.shared / "elastic"), undisturbed, 1e-9)
 
 
-def test_a_run_outlives_a_worker_its_connection_a_restart_of_ray_and_the_head(lab, undisturbed):
+def test_a_run_outlives_its_connection_a_restart_of_ray_and_the_head(lab, undisturbed):
     lab.pace(0.5)
     arguments = "workers=2 dir=runs/tough"
     hosts.wait_until(lambda: "2 local.cluster.node" in lab.on_head("ray status").partition("Pending")[0])
     job = crawling(lab, arguments)
-    sign = lab.sign(1)
-    getattr(lab, sign["host"]).run(f"kill -9 {sign['pid']}")
-    job.wait_for(lambda: "Restarting from the latest checkpoint (1 of 3)" in job.output)
-    steps_again(lab, job, 2)
-
     job.hang_up()
     lab.head.run("for p in $(pgrep -f '^sshd: root'); do kill $p; done")
     step = lab.sign()["step"]

@@ -139,7 +139,7 @@ def test_a_cluster_that_does_not_answer():
     assert "No Ray cluster answers at RAY_ADDRESS=127.0.0.1:1" in output
 
 
-def test_a_trainer_in_a_notebook_can_be_edited_and_fitted_again(monkeypatch):
+def test_a_trainer_in_a_notebook_can_be_edited_and_fitted_again_on_warm_workers(monkeypatch):
     nbclient = pytest.importorskip("nbclient")
     from nbformat.v4 import new_code_cell, new_notebook
 
@@ -153,12 +153,14 @@ class Line(ls.Trainer):
         return torch.nn.Linear(1, 1)
     def step(self, model, batch):
         return {"loss": (model(batch["x"]) - self.slope * batch["x"]) ** 2, "edition": EDITION}
-print("edition", ls.fit(Line(train_for="EDITIONep"), workers=2, device="cpu", dir="r").metrics["edition"])
+print("edition", cluster.fit(Line(train_for="EDITIONep"), dir="r").metrics["edition"])
 """
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    notebook = new_notebook(cells=[new_code_cell(trainer.replace("EDITION", edition)) for edition in "12"])
+    begin = "import lockstep as ls; cluster = ls.Cluster(workers=2, device='cpu')"
+    cells = [begin, *(trainer.replace("EDITION", edition) for edition in "12"), "cluster.close()"]
+    notebook = new_notebook(cells=list(map(new_code_cell, cells)))
     nbclient.NotebookClient(notebook, timeout=120).execute()
-    first, second = ("".join(output.text for output in cell.outputs) for cell in notebook.cells)
+    first, second = ("".join(output.text for output in cell.outputs) for cell in notebook.cells[1:3])
     assert "edition 1.0" in first and "edition 2.0" in second
     assert "source code has changed since the last start: Line.step" in second
 

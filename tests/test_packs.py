@@ -284,3 +284,14 @@ def test_rows_last_gives_what_vmap_does(options, bias):
         results.append([losses, *torch.autograd.grad(losses.sum(), stacks, materialize_grads=True)])
     torch.testing.assert_close(*results)
     assert strides == [3, 1]
+
+
+def test_a_step_that_changes_its_batch(capsys):
+    class Scales(Four):
+        def step(self, model, batch):
+            batch["x"] = batch["x"] / 2
+            batch["x"] += 1
+            batch["y"] += 1
+            return super().step(model, {**batch, "y": batch["y"] % 3})
+
+    assert not packed_as_alone(Scales(dropout=0.3), THREE, capsys, stopping=None)

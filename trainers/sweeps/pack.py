@@ -201,11 +201,12 @@ class Pack:
         """One forward pass of all. With a `share`, it also gives each trial's loss."""
         names: list[str] = []
         rows_last = self._rows_last[method]
+        columns = copied(micro_batch.columns) if rows_last else micro_batch.columns  # A second try needs them as given.
         seed_all(seed, self._device)
 
         def forward(*stacked: Tensor) -> tuple[Tensor, Tensor]:
             with self._lead_holding(stacked), Mapped(rows_last, self._device) as mode:
-                outputs = self._lead.call(method, micro_batch.columns)
+                outputs = self._lead.call(method, columns)
             if mode.has_drawn and (rows_last or not share or self._is_half):
                 raise RuntimeError("random numbers that may follow strides or dtypes, where no check would show it")
             if not share and any(isinstance(value, Collect | Score) for value in outputs.values()):
