@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import os
 import tempfile
@@ -15,10 +16,13 @@ import torch.nn.functional as F
 
 import lockstep as ls
 from lockstep.cluster import mailbox, session
+from lockstep.trainers.group import Group
+
+groups = []
 
 
 class Timed(ls.Trainer):
-    """Rank 0 notes the time and its CPU time after each step."""
+    """After each step rank 0 notes the time, its CPU time, and its collective calls so far."""
 
     numbers: int = 0
     pause: float = 0.0
@@ -41,12 +45,12 @@ class Timed(ls.Trainer):
     def after_update(self, model):
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             with open("steps", "a") as file:
-                print(time.time(), time.thread_time(), file=file)
+                print(time.time(), time.thread_time(), sum(group.meetings for group in groups), file=file)
         time.sleep(self.pause)
 
 
 def steps_of(fit, trainer, **options):
-    """The time and the CPU time after each step."""
+    """What `Timed` noted."""
     Path("steps").write_text("")
     with contextlib.redirect_stdout(io.StringIO()):
         fit(trainer, **options)
@@ -84,7 +88,7 @@ def saving():
     for workers in (1, 2):
         trainer = Timed(numbers=len(state["ballast"]), pause=0.02, train_for=f"{6 * every}step")
         times = [
-            at for at, _ in steps_of(ls.fit, trainer, workers=workers, device="cpu", save_every=f"{every}step", keep=1)
+            at for at, *_ in steps_of(ls.fit, trainer, workers=workers, device="cpu", save_every=f"{every}step", keep=1)
         ]
         gaps = [b - a for a, b in pairwise(times)]
         usual = sum(gaps[20 : every - 1]) / (every - 21)
@@ -111,22 +115,30 @@ def messages():
             with open(notes, "a") as file:
                 print(time.time(), file=file)
 
+    class Counted(Timed):
+        def build_model(self):
+            groups[:] = [one for one in gc.get_objects() if type(one) is Group]
+            return super().build_model()
+
     mailbox.Mailbox = Counting
     print(
-        "| workers | calls from workers | a second | CPU of the driver | CPU of rank 0, a step |\n" + "|---" * 5 + "|"
+        "| workers | calls from workers | a second | CPU of the driver | collectives a step | CPU of rank 0 |\n"
+        + "|---" * 6
+        + "|"
     )
     with session.embedded(8, 0, lambda line: None):
         for workers in (2, 4, 8):
-            trainer = Timed(pause=0.05, train_for="420step", batch_size=16 * workers)
+            trainer = Counted(pause=0.05, train_for="420step", batch_size=16 * workers)
             with ls.Cluster(workers=workers, device="cpu") as cluster:
                 steps_of(cluster.fit, Timed())
                 before = time.process_time()
                 steps = steps_of(cluster.fit, trainer, save_every="100step")
                 driver = time.process_time() - before
-            (began, cpu_before), (ended, cpu_after) = steps[9], steps[409]
+            (began, cpu_before, met_before), (ended, cpu_after, met_after) = steps[9], steps[409]
             calls = sum(began < float(at) < ended for at in Path(notes).read_text().split())
             rate, each = calls / (ended - began), (cpu_after - cpu_before) / 400 * 1e3
-            print(f"| {workers} | {calls} | {rate:.1f} | {driver:.2f} s | {each:.2f} ms |", flush=True)
+            met = (met_after - met_before) / 400
+            print(f"| {workers} | {calls} | {rate:.1f} | {driver:.2f} s | {met:.2f} | {each:.2f} ms |", flush=True)
 
 
 def main():

@@ -290,7 +290,7 @@ def test_a_step_that_changes_its_batch(capsys):
     class Scales(Four):
         def step(self, model, batch):
             batch["x"] = batch["x"] / 2
-            batch["x"] += 1
+            batch["x"] += 1 + 0 * torch.rand(1)  # A draw makes the pack try again, in another layout.
             batch["y"] += 1
             return super().step(model, {**batch, "y": batch["y"] % 3})
 
