@@ -50,11 +50,7 @@ def prepare() -> None:
         bashrc.seek(0)
         if _BASHRC.encode() not in bashrc.read():
             bashrc.write(f"\n{_BASHRC}\n".encode())
-    # At each start the launcher reads every file of the project, but follows no link.
-    if not os.path.lexists(PROJECT / "runs"):
-        (HOME / "runs").mkdir(exist_ok=True)
-        (PROJECT / "runs").symlink_to(HOME / "runs")
-    synced.restore_links(PROJECT)
+    synced.link_runs(PROJECT)  # At each start the launcher reads every file of the project, but follows no link.
 
 
 def save() -> None:

@@ -67,8 +67,10 @@ class Sources:
         if not before:
             sys.path_hooks.insert(0, _Finder)
         for name, module in list(sys.modules.items()) if before else ():
-            if isinstance(vars(module).get("__loader__") if module else None, _Loader):
+            if isinstance(getattr(module, "__dict__", {}).get("__loader__"), _Loader):
                 del sys.modules[name]
+                package, _, own_name = name.rpartition(".")  # A namespace package stays.
+                getattr(sys.modules.get(package), "__dict__", {}).pop(own_name, None)
         _folders.clear()
         for file in self.files:
             while (file := os.path.dirname(file)) not in _folders:

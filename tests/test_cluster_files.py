@@ -1,6 +1,7 @@
 """The configurations that users copy, and what is concluded from them."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def project(monkeypatch):
     folder = Path("project").absolute()
     for name, value in {"HOME": Path.cwd(), "PROJECT": folder, "OWN": Path.cwd() / ".lockstep"}.items():
         monkeypatch.setattr(host, name, value)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
     folder.mkdir()
     host.prepare()
     host.prepare()
@@ -99,6 +101,18 @@ def test_a_sync_does_not_reach_a_run_in_the_project(project):
     fit_here(Toy(), dir="runs/b")
     with pytest.raises(ls.Refused, match="runs/b, which is taken"):
         fit_here(Toy(), dir="b")
+
+
+@pytest.mark.parametrize("dir", ["runs/a", "out"])
+def test_a_run_outlasts_the_folder_that_the_jobs_api_made(dir, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for epochs in (1, 2):
+        write((upload := tmp_path / f"runtime_resources/working_dir_files/{epochs}") / "runs/sent/note", "")
+        monkeypatch.chdir(upload)
+        fit_here(Toy(train_for=f"{epochs}ep"), dir=dir)
+        assert ls.Run(dir).latest.step == 5 * epochs and Path("runs/sent/note").exists()
+        shutil.rmtree(upload)
+    assert "Resuming from step 5" in capsys.readouterr().out
 
 
 def test_a_submitted_script_takes_the_place_of_its_own_copy(project, monkeypatch):

@@ -132,7 +132,7 @@ def test_each_kind_of_storage_and_data_that_only_the_head_has(lab):
 
 def test_a_job_through_the_jobs_api(lab, undisturbed):
     lab.pace(0)
-    lab.on_head("ray job submit --working-dir . -- python job.py workers=2 dir=~/runs/api")
+    lab.on_head("ray job submit --working-dir . -- python job.py workers=2 dir=runs/api")
     assert_same_run(on_head(lab, "api"), undisturbed, 1e-9)
 
 

@@ -75,6 +75,7 @@ def test_edited_trainers_and_modules_take_effect_in_the_next_job(warm, monkeypat
 
             def eval_step(self, model, batch):
                 import importlib, pkgutil, edited.zoo
+                from edited import early
                 [found] = pkgutil.iter_modules(edited.zoo.__path__, "edited.zoo.")
                 late = importlib.import_module(found.name)
                 return {{"loss": early.number() + late.number() + {100 * number}}}

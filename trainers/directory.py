@@ -18,6 +18,7 @@ def claim(location: str | Folder | None, name: str, kind: str = "run") -> Folder
         return new_folder(name)
     folder = location if isinstance(location, Folder) else Folder.at(location)
     with writing(str(folder)):
+        synced.settle()
         if folder.is_file:
             raise Refused(f"{folder} is a file, not a {kind}. Choose another dir.")
         names = sorted(folder.entries().keys() - _HARMLESS - {f".{kind}.json{PARTIAL}"})
@@ -33,6 +34,7 @@ def new_folder(name: str) -> Folder:
     """An empty one under runs/."""
     stem = f"runs/{name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
     with writing(stem):
+        synced.settle()
         os.makedirs(os.path.dirname(stem), exist_ok=True)
         numbers = count(2)
         path = stem

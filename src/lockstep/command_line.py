@@ -72,6 +72,7 @@ def _exiting() -> Iterator[None]:
 def _run(
     cls: type[Trainer] | None, defaults: Mapping[str, Any], stages: Callable[..., Any] | None, program: str
 ) -> None:
+    is_on_head = synced.settle() is not None
     arguments = sys.argv[1:]
     name = arguments[0] if arguments and arguments[0] in COMMANDS else "train"
     own = fields_of(command := COMMANDS[name], command)
@@ -100,7 +101,7 @@ def _run(
     words = {"program": called, "names_train": program == "lockstep", "arguments": [*files, *single]}
 
     def how_to_resume(dir: str) -> str:
-        if synced.VARIABLE in os.environ:  # The command that was typed is on another machine.
+        if is_on_head:  # The command that was typed is on another machine.
             return f"run the same command again, with {shlex.quote(f'dir={dir}')}"
         kept = [argument for argument in arguments if not argument.startswith("dir=")]
         return "run: " + shlex.join([*called, *kept, f"dir={dir}"])
