@@ -1,4 +1,4 @@
-"""On a cluster's head, keeps runs out of the project's folder: the launcher overwrites it, and the jobs API deletes it."""
+"""On a cluster's head, keeps runs out of the project's folder, which Ray overwrites or deletes."""
 
 import os
 import re
@@ -66,7 +66,8 @@ def _linked(project: Path) -> list[str]:
 
 def _link(link: Path, target: Path) -> None:
     if not link.is_symlink():
-        if link.exists():  # The original is still on the user's machine.
-            shutil.rmtree(link)
+        if link.exists():  # A copy from the user's machine, of which the latest is kept.
+            shutil.rmtree(aside := link.with_name(f".{link.name}-sent"), ignore_errors=True)
+            link.rename(aside)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(target)
