@@ -18,8 +18,6 @@ import lockstep as ls
 from lockstep.cluster import mailbox, session
 from lockstep.trainers.group import Group
 
-groups = []
-
 
 class Timed(ls.Trainer):
     """After each step rank 0 notes the time, its CPU time, and its collective calls so far."""
@@ -45,7 +43,7 @@ class Timed(ls.Trainer):
     def after_update(self, model):
         if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
             with open("steps", "a") as file:
-                print(time.time(), time.thread_time(), sum(group.meetings for group in groups), file=file)
+                print(time.time(), time.thread_time(), sum(g.meetings for g in getattr(self, "groups", ())), file=file)
         time.sleep(self.pause)
 
 
@@ -91,7 +89,7 @@ def saving():
             at for at, *_ in steps_of(ls.fit, trainer, workers=workers, device="cpu", save_every=f"{every}step", keep=1)
         ]
         gaps = [b - a for a, b in pairwise(times)]
-        usual = sum(gaps[20 : every - 1]) / (every - 21)
+        usual = sum(gaps[every - 51 : every - 1]) / 50
         at_save = [gaps[step - 1] - usual for step in range(every, 6 * every, every)]
         in_all = [sum(gaps[step - 1 : step - 1 + every]) - every * usual for step in range(every, 6 * every, every)]
         for what, (first, *later) in (("the step that saves", at_save), ("all steps", in_all)):
@@ -117,7 +115,8 @@ def messages():
 
     class Counted(Timed):
         def build_model(self):
-            groups[:] = [one for one in gc.get_objects() if type(one) is Group]
+            gc.unfreeze()
+            self.groups = [one for one in gc.get_objects() if type(one) is Group]
             return super().build_model()
 
     mailbox.Mailbox = Counting

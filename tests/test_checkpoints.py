@@ -287,3 +287,17 @@ def test_state_in_containers_and_in_the_class_body_is_saved():
     fit_here(Scattered(train_for="1ep"), dir="r")
     assert fit_here(Scattered(), dir="r").metrics == {"loss": 15, "nested": 30}
     assert Scattered.shared.updates == 0
+
+
+def test_every_save_of_a_large_model_fills_memory_that_was_got_ahead(monkeypatch):
+    expected, reused = fit_here(Everything(), save_every="2step"), []
+
+    def pack(state, spent, pack=codec.pack):
+        files = pack(state, spent)
+        reused.append(files[codec.MODEL] is spent.get(codec.MODEL) and files[codec.TENSORS] is spent.get(codec.TENSORS))
+        return files
+
+    monkeypatch.setattr("lockstep.trainers.loop.LARGE_BYTES", 0)
+    monkeypatch.setattr(codec, "pack", pack)
+    assert_same_run(fit_here(Everything(), save_every="2step"), expected)
+    assert len(reused) == 9 and all(reused)

@@ -21,14 +21,18 @@ _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 def pack(state: Mapping[str, Any], spent: Mapping[str, np.ndarray] = {}) -> dict[str, np.ndarray]:
     """The files of a state, as bytes. Tied weights are stored under each name, so that a plain model loads them.
 
-    It overwrites the `spent` files of an earlier call, since fresh memory takes longer to get than to fill.
+    It overwrites those of the `spent` files that have the right size.
     """
-    model = {name: value for name, value in state["model"].items() if isinstance(value, Tensor)}
-    extra = {name: value for name, value in state["model"].items() if name not in model}
-    tensors: dict[str, Tensor] = {}
-    tree = json.dumps(_encode({**state, "model": extra}, "state", tensors))
-    files = {name: _safetensors(own, spent.get(name)) for name, own in ((MODEL, model), (TENSORS, tensors))}
-    return files | {TREE: np.frombuffer(tree.encode(), np.uint8)}
+    tree, tensors = _sorted_out(state)
+    files = {name: _safetensors(own, spent.get(name)) for name, own in tensors.items()}
+    return files | {TREE: np.frombuffer(json.dumps(tree).encode(), np.uint8)}
+
+
+def sizes(state: Mapping[str, Any]) -> dict[str, int]:
+    """Of the files of tensors that `pack` would give."""
+    return {
+        name: len(_head(own)[0]) + sum(t.nbytes for t in own.values()) for name, own in _sorted_out(state)[1].items()
+    }
 
 
 def check(state: Mapping[str, Any]) -> None:
@@ -84,8 +88,16 @@ class _Lazy(dict[str, Tensor]):
         return self._load()[name]
 
 
-def _safetensors(tensors: Mapping[str, Tensor], spent: np.ndarray | None = None) -> np.ndarray:
-    """Copies each tensor once, straight to its place in the file. The library's own way takes three copies."""
+def _sorted_out(state: Mapping[str, Any]) -> tuple[Any, dict[str, dict[str, Tensor]]]:
+    """The tree, and the tensors of each file."""
+    model = {name: value for name, value in state["model"].items() if isinstance(value, Tensor)}
+    extra = {name: value for name, value in state["model"].items() if name not in model}
+    others: dict[str, Tensor] = {}
+    return _encode({**state, "model": extra}, "state", others), {MODEL: model, TENSORS: others}
+
+
+def _head(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, Any]]:
+    """What comes before the tensors in their file, and what it says."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     size = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # Keeps each one aligned.
@@ -93,9 +105,15 @@ def _safetensors(tensors: Mapping[str, Tensor], spent: np.ndarray | None = None)
         header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    start = 8 + len(text)
+    return len(text).to_bytes(8, "little") + text, header
+
+
+def _safetensors(tensors: Mapping[str, Tensor], spent: np.ndarray | None = None) -> np.ndarray:
+    """Copies each tensor once, straight to its place in the file. The library's own way takes three copies."""
+    head, header = _head(tensors)
+    start, size = len(head), sum(tensor.nbytes for tensor in tensors.values())
     file = spent if spent is not None and len(spent) == start + size else np.empty(start + size, np.uint8)
-    file[:start] = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+    file[:start] = np.frombuffer(head, np.uint8)
     body = torch.from_numpy(file)[start:]
     for name, tensor in tensors.items():
         first, last = header[name]["data_offsets"]

@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from lockstep.trainers.events import Snapshot, Started
 from lockstep.trainers.hooks import Hooks
 from lockstep.trainers.learner import Diverged, Learner
 from lockstep.trainers.options import Options
+from lockstep.trainers.packer import LARGE_BYTES, Packer
 from lockstep.trainers.ranking import Metrics, Monitor
 from lockstep.trainers.replicas import Wishes
 from lockstep.trainers.reporter import Reporter
@@ -108,7 +109,9 @@ class Loop:
         self.evaluator = Evaluator(self.learner, evaluated, group, rank.link.stop_requested)
         self._reporter = Reporter(self.learner, self.standing, self.hooks, group, rank.link)
         self._watches_steps = self.hooks.watch("after_step")
-        self._files: dict[str, Any] = {}
+        self._packer = Packer()
+        is_large = sum(weight.nbytes for weight in self.learner.modules.parameters()) >= LARGE_BYTES
+        self._prepares_to_save = is_large and group.rank == 0
         self.stopped = False
         trainer._sealed = True
 
@@ -174,6 +177,10 @@ class Loop:
         reporter.add(outcome, now, waited)
         if self._watches_steps:
             reporter.call_hooks("after_step", share.micro_batches[0].columns, outputs)
+        if self._prepares_to_save:  # Only now has the optimizer its state.
+            self._prepares_to_save = False
+            with suppress(Diverged):  # That is for all ranks to find together.
+                self._packer.prepare(self._state())
         if step < self._busy_at and not any(wishes):
             return False
 
@@ -277,13 +284,14 @@ class Loop:
             standing = dataclasses.replace(
                 standing, unlogged=unlogged, samples=self._order.samples_after(step), **marks
             )
-            state = self.learner.state() | {"hooks": self.hooks.state_dict(), "attributes": self._task.attributes}
-            self._files = codec.pack(state, spent=self._files)
-            self._link.send(Snapshot(standing, metrics, self._files))
+            self._link.send(Snapshot(standing, metrics, self._packer.pack(self._state())))
             if self.hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()
                 self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
         self._save_time = time.perf_counter() + self._save_every.seconds
+
+    def _state(self) -> dict[str, Any]:
+        return self.learner.state() | {"hooks": self.hooks.state_dict(), "attributes": self._task.attributes}
 
     def _is_permanent(self, step: int) -> bool:
         if not step:
