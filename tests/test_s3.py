@@ -267,3 +267,10 @@ def test_a_missing_bucket_is_not_retried(uri, capsys):
     with pytest.raises(ls.RunFailed, match="Cannot write"):
         fit_here(Toy(), dir=uri("run").replace("hidden@", "hidden@no"))
     assert "Trying again" not in capsys.readouterr().err
+
+
+def test_stages_on_s3(uri):
+    with here(ls.Stages, dir=uri("stages")) as stages:
+        run = stages.fit("first part", Toy())
+        assert stages.evaluate("test", Toy) == pytest.approx(run.best.metrics)
+    assert list(Folder.at(uri("stages")).entries()) == ["first part", "test"]

@@ -58,15 +58,15 @@ def test_a_worker_that_died_between_jobs_is_no_failure(warm):
 def test_edited_trainers_and_modules_take_effect_in_the_next_job(warm, monkeypatch):
     monkeypatch.syspath_prepend(os.getcwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    write("edited/zoo/__init__.py", "")
+    write("changing/zoo/__init__.py", "")
     for number in (1, 2):
         write(
-            "edited/early.py",
+            "changing/early.py",
             f"import collections\nShape = collections.namedtuple('Shape', 'x')\ndef number(): return {number}",
         )
-        write("edited/zoo/late.py", f"def number(): return {10 * number}")
+        write("changing/zoo/late.py", f"def number(): return {10 * number}")
         importlib.invalidate_caches()
-        early = importlib.reload(importlib.import_module("edited.early"))
+        early = importlib.reload(importlib.import_module("changing.early"))
         cell = {"Toy": Toy, "early": early}
         source = f"""class Edited(Toy):
             def build_data(self):
@@ -74,15 +74,15 @@ def test_edited_trainers_and_modules_take_effect_in_the_next_job(warm, monkeypat
                 return super().build_data()
 
             def eval_step(self, model, batch):
-                import importlib, pkgutil, edited.zoo
-                from edited import early
-                [found] = pkgutil.iter_modules(edited.zoo.__path__, "edited.zoo.")
+                import importlib, pkgutil, changing.zoo
+                from changing import early
+                [found] = pkgutil.iter_modules(changing.zoo.__path__, "changing.zoo.")
                 late = importlib.import_module(found.name)
                 return {{"loss": early.number() + late.number() + {100 * number}}}
         """
         exec(source, cell)
         assert warm.fit(cell["Edited"]()).metrics["loss"] == 111 * number
-    write("edited/early.py", "half an edit (")
+    write("changing/early.py", "half an edit (")
     assert warm.fit(cell["Edited"]()).metrics["loss"] == 222
 
 

@@ -34,9 +34,9 @@ def submit(cluster: str, file: str, *arguments: str) -> NoReturn:
         words = ["lockstep", command, file, *words]
     else:
         words = ["python", f"./{file}", *words]
-    sent = subprocess.run([*_RAY, "rsync-up", cluster], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    sent = subprocess.run([*_RAY, "rsync-up", cluster], capture_output=True, text=True)
     if sent.returncode:
-        cause = sent.stdout.strip().rpartition("\n")[2]
+        cause = sent.stderr.strip().rpartition("\n")[2]
         raise RunFailed(f"The project could not be sent: {cause} Is the cluster up? `ray up {cluster}` starts it.")
     on_head(cluster, "python", "-Pm", "lockstep.cluster.host", "start", *words)
 
