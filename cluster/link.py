@@ -11,7 +11,7 @@ import ray
 
 from lockstep.cluster import mailbox as mail
 from lockstep.trainers import tracebacks
-from lockstep.trainers.events import Logged, Predicted, Snapshot, Turn
+from lockstep.trainers.events import Logged, Measured, Predicted, Snapshot, Turn
 from lockstep.trainers.group import Group
 from lockstep.trainers.inbox import Inbox
 
@@ -40,7 +40,7 @@ class WorkerLink:
             self._saved.clear()
         self._outbox.put(event)
         # Each call to Ray takes CPU time from training, so these wait for company.
-        if not isinstance(event, Logged | Turn | mail.Printed):
+        if not isinstance(event, Logged | Measured | Turn | mail.Printed):
             self._urgent.set()
 
     def wait_until_saved(self) -> None:

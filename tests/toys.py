@@ -178,7 +178,8 @@ def assert_board_agrees(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     board = EventAccumulator(f"{run.dir}/tensorboard", {"scalars": 0}, purge_orphaned_data=False).Reload()
-    shown = [(tag, e.step, e.value) for tag in board.Tags()["scalars"] for e in board.Scalars(tag)]
+    tags = [tag for tag in board.Tags()["scalars"] if not tag.startswith("usage/")]
+    shown = [(tag, e.step, e.value) for tag in tags for e in board.Scalars(tag)]
     logged = [(f"{r['split']}/{r['name']}", r["step"], float(np.float32(r["value"]))) for r in run.history.to_pylist()]
     assert logged
     assert sorted(shown) == sorted(logged)

@@ -1,4 +1,4 @@
-"""The history and the media again, as TensorBoard reads them."""
+"""The history, the usage and the media again, as TensorBoard reads them."""
 
 import io
 import json
@@ -44,6 +44,9 @@ class Board:
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
         for row in history.as_rows(history.read(run)):
             self.add(row)
+        for row in history.as_rows(history.read(run, history.USAGE)):
+            if row.step <= last_step:
+                self.add(row)
         for file in self._media.entries():
             if match := re.fullmatch(r"(\d{9,})-(.*)\.(png|wav|txt)", file):
                 if int(match[1]) > last_step:

@@ -48,6 +48,24 @@ class Logged:
 
 
 @dataclass(frozen=True)
+class Measured:
+    """Values for the usage, which unlike the history depend on the machines."""
+
+    step: int
+    epoch: float
+    time: float
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """A trace from torch's profiler."""
+
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Shown:
     """A picture, a sound or a text for TensorBoard."""
 
@@ -109,7 +127,7 @@ class Left:
     result: Any
 
 
-Event = Started | Advanced | Logged | Shown | Snapshot | Predicted | Turn | Asked | Left
+Event = Started | Advanced | Logged | Measured | Profiled | Shown | Snapshot | Predicted | Turn | Asked | Left
 
 
 class Link(Protocol):

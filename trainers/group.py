@@ -1,6 +1,7 @@
 """The workers of a run as one of them sees them, and all that passes between them."""
 
 import os
+import time
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -33,6 +34,8 @@ class Group:
         self.passes = 0
         """Forward passes so far, which shows that the worker has not hung."""
         self.meetings = 0
+        self.seconds = 0.0
+        """That the host has spent on sums so far, waiting for the other ranks included."""
         self._names: list[str] = []
         shared = self.size > 1 and not address and hasattr(os, "memfd_create")
         self._memory = SharedMemory(self.rank, self.size, self.gather) if shared else None
@@ -69,7 +72,9 @@ class Group:
 
             return last.then(finish)
         if direct:
+            began = time.perf_counter()
             direct.sum(*tensors)
+            self.seconds += time.perf_counter() - began
         future: Future[torch.Tensor] = Future()
         future.set_result(tensors[-1])
         return future

@@ -1,4 +1,4 @@
-"""Every logged value of a run, as Parquet files that each hold a fixed number of rows."""
+"""A run's history and its usage, as Parquet files that each hold a fixed number of rows."""
 
 import re
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ SCHEMA = pa.schema(
     ]
 )
 ROWS_PER_FILE = 2000
+HISTORY, USAGE = "history", "usage"
 
 
 class Row(NamedTuple):
@@ -33,9 +34,9 @@ class Row(NamedTuple):
     value: float
 
 
-def read(run: Folder) -> pa.Table:
-    """The whole history."""
-    folder = run / "history"
+def read(run: Folder, table: str = HISTORY) -> pa.Table:
+    """All its rows."""
+    folder = run / table
     return pa.concat_tables([_read_file(folder, name) for name in _names(folder)] or [_table([])])
 
 
@@ -46,10 +47,13 @@ def as_rows(table: pa.Table) -> list[Row]:
 class HistoryWriter:
     """Rewrites the last file as it fills, because an object store cannot append."""
 
-    def __init__(self, run: Folder, keep_rows: int) -> None:
-        """Drop whatever was logged after the first `keep_rows` rows."""
-        self._folder = run / "history"
+    def __init__(self, run: Folder, keep_rows: int | None, table: str = HISTORY) -> None:
+        """Drop whatever was logged after the first `keep_rows` rows, if that is given."""
+        self._folder = run / table
         names = _names(self._folder)
+        if keep_rows is None:
+            last = int(names[-1].partition(".")[0]) if names else 0
+            keep_rows = last * ROWS_PER_FILE + (len(_read_file(self._folder, names[-1])) if names else 0)
         self._file, rest = divmod(keep_rows, ROWS_PER_FILE)
         for name in reversed(names):
             if name >= _name(self._file + bool(rest)):

@@ -138,8 +138,10 @@ class Loop:
         """All that comes before the first step."""
         standing, resume = self.standing, self._task.resume
         if not standing.owes_evaluation:
-            self._try_evaluating()
+            with self._reporter.meter.timing("evaluation"):
+                self._try_evaluating()
         self._reporter.send(Started(dict(self._feed.pads)))
+        self._reporter.measure(workers=self._group.size)
         self._reporter.call_hooks("before_training")
         self._reporter.report()
         self._save_time = time.perf_counter() + self._save_every.seconds
@@ -199,6 +201,7 @@ class Loop:
     def finish(self) -> str | None:
         """Says what ended the run, unless it was stopped."""
         self._reporter.call_hooks("after_training")
+        self._reporter.measure()
         return self._ending()
 
     def _look_ahead(self) -> None:
@@ -232,7 +235,8 @@ class Loop:
         reporter.report(evaluating=True)
         if self._trainer.rollbacks and (divergence := self.learner.divergence()):
             raise divergence
-        verdict = Verdict(False) if stop else self._evaluate()
+        with reporter.meter.timing("evaluation"):
+            verdict = Verdict(False) if stop else self._evaluate()
         standing.owes_evaluation = not verdict.is_whole
         if verdict.splits:
             if self._monitor:
@@ -275,6 +279,11 @@ class Loop:
 
     def _save(self, metrics: Metrics, is_sound: bool = False) -> None:
         self._reporter.read_outcomes()
+        with self._reporter.meter.timing("saving"):
+            self._send_snapshot(metrics, is_sound)
+        self._save_time = time.perf_counter() + self._save_every.seconds
+
+    def _send_snapshot(self, metrics: Metrics, is_sound: bool) -> None:
         standing, step = self.standing, self.standing.step
         unlogged = self._group.sum_totals(standing.unlogged)
         # Where a run goes back to, and from, must not depend on when it happened to save.
@@ -288,7 +297,6 @@ class Loop:
             if self.hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()
                 self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
-        self._save_time = time.perf_counter() + self._save_every.seconds
 
     def _state(self) -> dict[str, Any]:
         return self.learner.state() | {"hooks": self.hooks.state_dict(), "attributes": self._task.attributes}

@@ -10,8 +10,8 @@ from lockstep.trainers import record as run_json
 from lockstep.trainers.board import Board
 from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.display import Display
-from lockstep.trainers.events import Advanced, Event, Logged, Shown, Snapshot, Started
-from lockstep.trainers.history import HistoryWriter, Row
+from lockstep.trainers.events import Advanced, Event, Logged, Measured, Profiled, Shown, Snapshot, Started
+from lockstep.trainers.history import USAGE, HistoryWriter, Row
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
 from lockstep.trainers.record import Record
@@ -36,7 +36,9 @@ class Recorder(Writer):
         self._folder, self._lock, self._record, self._keeper = run, lock, record, keeper
         self.directory = run
         self._board: Board | None = None
+        self._usage: HistoryWriter | None = None
         self._flush_at = self._pulse_at = 0.0
+        self._usage_at = time.monotonic() + _FLUSH_SECONDS
         self._submit(retries.guard.set, lock.check)
 
     def send(self, event: Event) -> None:
@@ -49,6 +51,10 @@ class Recorder(Writer):
             self.check()
         elif isinstance(event, Logged):
             self._submit(self._log, event)
+        elif isinstance(event, Measured):
+            self._submit(self._measure, event)
+        elif isinstance(event, Profiled):
+            self._submit((self._folder / "profile").write, event.name, event.data)
         elif isinstance(event, Shown):
             self._submit(self._show, event)
         elif isinstance(event, Snapshot):
@@ -70,6 +76,7 @@ class Recorder(Writer):
     def close(self) -> None:
         if self.started:
             self._submit(self._flush)
+            self._submit(lambda: self._usage and self._usage.flush())
             self._note()
         self.drain()
         if self._board:
@@ -89,6 +96,8 @@ class Recorder(Writer):
         self._keeper.clear_broken()
         latest = self._keeper.latest
         self._history = HistoryWriter(self._folder, latest.history_rows if latest else 0)
+        self._usage = self._usage or HistoryWriter(self._folder, None, USAGE)
+        self._usage.flush()
         if self._board:
             self._board.close()
         self._board = Board(self._folder, latest.step if latest else -1)
@@ -102,6 +111,16 @@ class Recorder(Writer):
                 self._board.add(row)
         if time.monotonic() > self._flush_at:
             self._flush()
+
+    def _measure(self, event: Measured) -> None:
+        assert self._board and self._usage
+        for name, value in event.values.items():
+            row = Row(event.step, event.epoch, event.time, USAGE, name, value)
+            self._usage.add(row)
+            self._board.add(row)
+        if time.monotonic() > self._usage_at:  # A sweep's short trials write it once.
+            self._lock.check()
+            self._usage.flush()
 
     def _show(self, event: Shown) -> None:
         assert self._board

@@ -1,5 +1,6 @@
 """Sums a step's gradients over the workers with torch DDP, without wrapping the user's model."""
 
+import time
 import warnings
 import weakref
 from collections.abc import Callable
@@ -96,6 +97,7 @@ class Replicas(Alone):
                 p for p, version in zip(self._parameters, before, strict=True) if _gradient_version(p) == version
             ]
             _Touch.apply(self._nothing(), *left_out).backward()
+        self._group.seconds += time.perf_counter() - self._sent_at
 
     def agree(self) -> Agreement:
         if self._notes is None:  # This rank had no rows.
@@ -125,7 +127,9 @@ class Replicas(Alone):
     def sum_bucket(self, bucket: GradBucket) -> Future[Tensor]:
         if bucket.is_last():
             self._notes = self._write_notes()
-            return self._group.start_sum(self._notes, bucket.buffer())
+            summed = self._group.start_sum(self._notes, bucket.buffer())
+            self._sent_at = time.perf_counter()
+            return summed
         return self._group.start_sum(bucket.buffer())
 
     def _write_notes(self) -> Tensor:

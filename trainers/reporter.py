@@ -4,17 +4,19 @@ import math
 import time
 from collections.abc import Mapping
 
-from lockstep.trainers.events import Advanced, Event, Link, Logged, Shown
+from lockstep.trainers.events import Advanced, Event, Link, Logged, Measured, Shown
 from lockstep.trainers.group import Group
 from lockstep.trainers.hooks import Hooks
 from lockstep.trainers.learner import Diverged, Learner
 from lockstep.trainers.means import means, read_back, to_floats, total_loss
 from lockstep.trainers.media import Medium
+from lockstep.trainers.meter import Meter
 from lockstep.trainers.standing import Standing
 from lockstep.trainers.stepper import Outcome
 
 MOST_SKIPS_IN_A_ROW = 20
 _REPORT_SECONDS = 0.5
+_MEASURE_SECONDS = 5.0
 
 
 class Reporter:
@@ -27,11 +29,13 @@ class Reporter:
         self._loss = math.nan
         self._since_evaluation: dict[str, tuple[float, float]] = {}
         self._waited = self._report_at = 0.0
+        self.meter = Meter(group, self._order.samples_after(standing.step))
 
     def add(self, outcome: Outcome, now: float, waited: float) -> None:
         """After each step."""
         self._unread.append(outcome)
         self._waited += waited
+        self.meter.add("data", waited)
         if now > self._report_at or outcome.updated is False:
             self.report()
 
@@ -64,6 +68,13 @@ class Reporter:
         self.send(
             Advanced(step, self._order.samples_after(step), self._loss, self._standing.skipped, now, self._waited)
         )
+        if self.meter.seconds > _MEASURE_SECONDS:
+            self.measure()
+
+    def measure(self, **values: float) -> None:
+        """Send these values, or else the meter's."""
+        values = values or self.meter.read(self._order.samples_after(self._standing.step))
+        self.send(Measured(*self._moment(), values))
 
     def log_training(self) -> None:
         """The means since the last call. Every rank must call it."""
@@ -104,6 +115,8 @@ class Reporter:
         return total_loss(values, [updater.prefix for updater in self._updaters]) | values
 
     def _send_values(self, splits: dict[str, dict[str, float]], is_evaluation: bool) -> None:
+        self.send(Logged(*self._moment(), splits, is_evaluation))
+
+    def _moment(self) -> tuple[int, float, float]:
         step = self._standing.step
-        epoch = self._order.samples_after(step) / self._order.epoch_rows
-        self.send(Logged(step, epoch, time.time(), splits, is_evaluation))
+        return step, self._order.samples_after(step) / self._order.epoch_rows, time.time()

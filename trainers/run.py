@@ -71,6 +71,11 @@ class Run:
         return history.read(self.folder)
 
     @property
+    def usage(self) -> pa.Table:
+        """The speed, the memory and where the time went, over all starts, with the columns of `history`."""
+        return history.read(self.folder, history.USAGE)
+
+    @property
     def metrics(self) -> dict[str, float]:
         """The last evaluation of "val"."""
         rows = [row for row in history.as_rows(self.history) if row.split == "val"]
