@@ -2,7 +2,8 @@
 
 import json
 import math
-from contextlib import closing
+from collections.abc import Mapping
+from contextlib import closing, nullcontext
 from typing import Any
 
 from lockstep.cluster.launcher import Launcher
@@ -26,13 +27,19 @@ def evaluate(trainer: Trainer | type[Trainer], checkpoint: Any, data: Any = None
 
     Writes result.json in `dir`, or else in the checkpoint's run. A field among the options replaces the stored one.
     """
+    return evaluate_on(None, trainer, checkpoint, data, options)
+
+
+def evaluate_on(
+    warm: Launcher | None, trainer: Trainer | type[Trainer], checkpoint: Any, data: Any, options: Mapping[str, Any]
+) -> dict[str, float]:
+    """`evaluate`, on the workers of `warm` or else on its own."""
     trained = Trained(trainer, checkpoint, options, needs=())
-    with Launcher(trained.options) as launcher:
-        return evaluate_on(launcher, trained, data)
+    with nullcontext(warm) if warm else Launcher(trained.options) as launcher:
+        return _evaluate(launcher, trained, data)
 
 
-def evaluate_on(launcher: Launcher, trained: Trained, data: Any) -> dict[str, float]:
-    """`evaluate`, on workers that may be warm."""
+def _evaluate(launcher: Launcher, trained: Trained, data: Any) -> dict[str, float]:
     trainer, source = trained.trainer, trained.source
     folder = Folder.at(trained.options.dir) if trained.options.dir else None
     if not overrides(trainer, "step") and not overrides(trainer, "eval_step"):

@@ -1,8 +1,8 @@
 """`ls.predict`: a row of Parquet for each row of some data."""
 
 import os
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
 from typing import Any
 
 from lockstep.cluster.launcher import Launcher
@@ -32,13 +32,25 @@ def predict(
 
     `data` is a data set, a path or the name of a set. A field among the options replaces the stored one.
     """
+    return predict_on(None, trainer, checkpoint, data, out, columns, options)
+
+
+def predict_on(
+    warm: Launcher | None,
+    trainer: Trainer | type[Trainer],
+    checkpoint: Any,
+    data: Any,
+    out: str | os.PathLike[str],
+    columns: Sequence[str],
+    options: Mapping[str, Any],
+) -> str:
+    """`predict`, on the workers of `warm` or else on its own."""
     trained = Trained(trainer, checkpoint, options, needs=("predict_step",))
-    with Launcher(trained.options) as launcher:
-        return predict_on(launcher, trained, data, Folder.at(out), columns)
+    with nullcontext(warm) if warm else Launcher(trained.options) as launcher:
+        return _predict(launcher, trained, data, Folder.at(out), columns)
 
 
-def predict_on(launcher: Launcher, trained: Trained, data: Any, out: Folder, columns: Sequence[str]) -> str:
-    """`predict`, on workers that may be warm."""
+def _predict(launcher: Launcher, trained: Trained, data: Any, out: Folder, columns: Sequence[str]) -> str:
     if data is None:
         raise Refused("There is no data to predict. Give a data set, a path, or the name of a set in build_data.")
     predictions.check_free(out)

@@ -13,8 +13,6 @@ from lockstep.fitting import start
 from lockstep.predicting import predict_on
 from lockstep.trainers.options import Options
 from lockstep.trainers.run import Run
-from lockstep.trainers.storage import Folder
-from lockstep.trainers.trained import Trained
 from lockstep.trainers.trainer import Trainer
 
 OF_THE_WORKERS = ("workers", "device", "gpu_share", "max_failures", "hang_after")
@@ -52,7 +50,7 @@ class Cluster:
         self, trainer: Trainer | type[Trainer], checkpoint: Any, data: Any = None, **options: Any
     ) -> dict[str, float]:
         """As `ls.evaluate`."""
-        return evaluate_on(self._launcher, Trained(trainer, checkpoint, self._with(options), needs=()), data)
+        return evaluate_on(self._launcher, trainer, checkpoint, data, self._with(options))
 
     def predict(
         self,
@@ -65,8 +63,7 @@ class Cluster:
         **options: Any,
     ) -> str:
         """As `ls.predict`."""
-        trained = Trained(trainer, checkpoint, self._with(options), needs=("predict_step",))
-        return predict_on(self._launcher, trained, data, Folder.at(out), columns)
+        return predict_on(self._launcher, trainer, checkpoint, data, out, columns, self._with(options))
 
     def _with(self, options: Mapping[str, Any]) -> dict[str, Any]:
         if self._is_closed:
