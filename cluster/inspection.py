@@ -6,7 +6,7 @@ import time
 import uuid
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,9 +22,11 @@ from lockstep.trainers.tasks import Rank
 from lockstep.trainers.trainer import Trainer
 from lockstep.trainers.writer import Writer
 
+if TYPE_CHECKING:
+    from lockstep.cluster.nodes import Versions
+
 _MIB = 1 << 20
 _LARGE_MIB, _STORAGE_MIB = 64, 16
-_ANSWER_SECONDS = 30.0
 
 
 def check_cluster(**given: Any) -> None:
@@ -35,14 +37,20 @@ def check_cluster(**given: Any) -> None:
             "No Ray cluster runs here. Name the configuration of one, or a job file: lockstep check cluster.yaml"
         )
     with session.joined(address, lambda line: None):
-        gpus, hosts = _list_nodes()
+        from lockstep.cluster.nodes import Versions
+
+        gpus, hosts = _list_nodes(versions := Versions())
         if "workers" not in given:
             options.workers = (1, int(gpus) if gpus and options.device != "cpu" else hosts)
         place = Folder.at(options.dir or "runs")
         scratch = place / f".check-{uuid.uuid4().hex}"
         try:
             _try_storage(scratch, place)
-            with inbox.opened(scratch) as opened, Launcher(options) as launcher, closing(Writer(Display(0))) as writer:
+            with (
+                inbox.opened(scratch) as opened,
+                Launcher(options, versions) as launcher,
+                closing(Writer(Display(0))) as writer,
+            ):
                 assert opened
                 _report(launcher.run("Checking", Trainer(), {}, lambda: _Probe(opened), writer))
         finally:
@@ -50,13 +58,13 @@ def check_cluster(**given: Any) -> None:
     print("All is well.", flush=True)
 
 
-def _list_nodes() -> tuple[float, int]:
+def _list_nodes(versions: "Versions") -> tuple[float, int]:
     """Gives the numbers of GPUs and of nodes with CPUs."""
     from lockstep.cluster import autoscaler, nodes
 
-    known, versions = nodes.listed(), nodes.Versions()
+    known = nodes.listed()
     alive = sorted((node for node in known if node.is_alive), key=lambda node: (not node.is_head, node.address))
-    versions.await_all(alive, _ANSWER_SECONDS)
+    versions.await_all(alive)
     print(f"{'node':<23} CPUs  GPUs  {'Python':<9} {'torch':<9} Lockstep")
     faults = []
     for node in alive:

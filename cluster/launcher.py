@@ -23,6 +23,7 @@ from lockstep.trainers.writer import Writer
 
 if TYPE_CHECKING:
     from lockstep.cluster.groups import Groups
+    from lockstep.cluster.nodes import Versions
     from lockstep.cluster.room import Room
     from lockstep.cluster.supervisor import Supervisor
 
@@ -33,9 +34,10 @@ class Launcher(ExitStack):
     Ray and its workers start with the first job that needs them, and stay until this is closed.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, versions: "Versions | None" = None) -> None:
+        """`versions` is given if the cluster's nodes have been asked already."""
         super().__init__()
-        self._options = options
+        self._options, self._versions = options, versions
         self._supervisor: Supervisor | None = None
         self._log: session.Log | None = None
         self._locate()
@@ -105,7 +107,7 @@ class Launcher(ExitStack):
             self.enter_context(session.joined(self._address or "auto", self._write_log))
         from lockstep.cluster.room import Room
 
-        return self.enter_context(closing(Room(self._options, is_embedded=bool(local))))
+        return self.enter_context(closing(Room(self._options, is_embedded=bool(local), versions=self._versions)))
 
     def _supervisors(self, room: "Room", groups: int) -> Callable[[Callable[[], bool] | None], "Supervisor"]:
         from lockstep.cluster.supervisor import Supervisor

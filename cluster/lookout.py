@@ -18,12 +18,10 @@ class WorkersLost(RunFailed):
 
 
 class Lookout:
-    """It asks only the head, so its cost does not depend on the workers."""
+    """For one try at a job. It makes no call to the workers."""
 
-    def __init__(self, room: Room, workers: int, most: int, hold_places: bool, say: Callable[[str], None]) -> None:
-        """Workers that leave the CPUs to a pipeline do not `hold_places`, which then look free."""
+    def __init__(self, room: Room, workers: int, most: int, say: Callable[[str], None]) -> None:
         self._room, self._workers, self._most, self._say = room, workers, most, say
-        self._seem_free = 0 if hold_places else workers
         self._look_at = 0.0
         self._spare, self._spare_since = 0, 0.0
         self.change: str | None = None
@@ -43,7 +41,7 @@ class Lookout:
                 self.change = f"the host {node.address} has had notice that it will go"
         if may_grow and self._workers < self._most:
             self._room.ask_for(self._room.wanted.workers)
-            free = max(0, self._room.free(self._say).workers - self._seem_free)
+            free = self._room.free(self._say).workers
             if (spare := min(free, self._most - self._workers)) != self._spare:
                 self._spare, self._spare_since = spare, now
             if spare and now > self._spare_since + _STEADY_SECONDS:

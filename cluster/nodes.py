@@ -9,6 +9,7 @@ import ray
 from lockstep.cluster import ray_internals
 
 NODE_ID = "ray.io/node-id"
+_ANSWER_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Node:
     is_alive: bool
     is_leaving: bool
     """It has had notice of its preemption, or is being drained."""
+
+    @property
+    def is_staying(self) -> bool:
+        return self.is_alive and not self.is_leaving
 
 
 def listed() -> list[Node]:
@@ -51,9 +56,9 @@ def own_id() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def call_on(node: str, function: Callable[..., object], *arguments: object) -> ray.ObjectRef:
+def call_on(node: str, function: Callable[[], object]) -> ray.ObjectRef:
     """It takes no CPU, which workers may all hold."""
-    return ray.remote(function).options(num_cpus=0, label_selector={NODE_ID: node}).remote(*arguments)
+    return ray.remote(function).options(num_cpus=0, label_selector={NODE_ID: node}).remote()
 
 
 class Versions:
@@ -76,8 +81,8 @@ class Versions:
                 self._asked.pop(node.id, None)
         return self._known.get(node.id)
 
-    def await_all(self, nodes: Sequence[Node], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+    def await_all(self, nodes: Sequence[Node]) -> None:
+        deadline = time.monotonic() + _ANSWER_SECONDS
         for node in [node for node in nodes if not self.of(node)]:  # All are asked before any is waited for.
             self.of(node, max(0, deadline - time.monotonic()))
 

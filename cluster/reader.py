@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,14 +72,14 @@ class OnWorker(Supply):
     def __init__(self, stored: Stored, processes: Processes, workers: int) -> None:
         self.resident = {name: _fetch(refs) for name, refs in stored.blocks.items()}
         self.processes = processes
-        self._stored = stored
-        self._tasks = {node: nodes.cpus(node) // workers for node in (stored.node, None)}
+        self._stored, self._workers = stored, workers
+        self._cpus = cache(nodes.cpus)  # The head is asked only if a data set is streamed, and then once.
 
     def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
         # An execution for each window, since one that went on would read ahead as far as the object store allows.
         pieces = _pieces(split.source, self._stored.sources[split.name], rows, epoch)
         node = self._stored.node if split.source.local else None
-        return _fetch([ref for ref, _ in _read(pieces, node, self._tasks[node])])
+        return _fetch([ref for ref, _ in _read(pieces, node, self._cpus(node) // self._workers)])
 
 
 def _pieces(source: Source, ref: ray.ObjectRef, rows: np.ndarray | range, epoch: int) -> list[_Piece]:

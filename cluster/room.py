@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,6 @@ from lockstep.trainers.writer import Writer
 
 # What the last workers held takes a moment to show as free.
 _SETTLE_SECONDS = 2.0
-_ANSWER_SECONDS = 30.0
 # A new machine has to boot and install packages.
 _PATIENCE_FOR_NODES = 3
 
@@ -24,13 +24,16 @@ _PATIENCE_FOR_NODES = 3
 class Room:
     """All the groups of workers of one caller share it."""
 
-    def __init__(self, options: Options, is_embedded: bool) -> None:
+    def __init__(self, options: Options, is_embedded: bool, versions: nodes.Versions | None = None) -> None:
+        """`versions` is given if the nodes have been asked already."""
         self._options, self.is_embedded = options, is_embedded
-        self._versions = None if is_embedded else nodes.Versions()
+        self._versions = None if is_embedded else versions or nodes.Versions()
         self._named: set[str] = set()
         self._demand: ray_internals.Demand | None = None
         self.has_begun = False
         """Once workers have been placed, too few nodes are a reason to wait, and not to refuse."""
+        self.unreserved: dict[object, int] = {}
+        """The size of each group that leaves its CPUs to a pipeline, so that Ray counts them as free."""
         self._looking = threading.RLock()
 
     @cached_property
@@ -39,17 +42,15 @@ class Room:
         known = nodes.listed()
         if self._versions:
             alive = [node for node in known if node.is_alive]
-            self._versions.await_all(alive, _ANSWER_SECONDS)
+            self._versions.await_all(alive)
             if faults := [fault for node in alive if (fault := self._versions.fault(node))]:
                 raise Refused(" ".join(faults) + " Install the same on every node; `ray up` does that for its own.")
         return self._fit(known)
 
     def free(self, say: Callable[[str], None]) -> Placement:
-        """The workers, of any number, that could start now."""
-        gpus, usable = self.wanted.gpus, self._usable(nodes.listed(), say)
-        resources = ray_internals.free_resources()
-        count = sum(_fitting(resources.get(node.id, {}).get("GPU" if gpus else "CPU", 0), gpus) for node in usable)
-        return Placement(count, gpus, tuple(node.id for node in usable))
+        """The workers, of any number, that could start now beside those that are up."""
+        free = self._free_on([node for node in nodes.listed() if node.is_staying], say)
+        return replace(free, workers=max(0, free.workers - sum(self.unreserved.values())))
 
     def wait(self, writer: Writer, may_give_up: Callable[[], bool]) -> Placement | None:
         """Ray Train would wait for ever. None means that a stop was requested."""
@@ -57,8 +58,10 @@ class Room:
         limit = max(Duration.parse(self._options.hang_after).seconds, _SETTLE_SECONDS)
         gpus, began, told = self.wanted.gpus, time.monotonic(), ""
         while not writer.stop_requested():
-            free, known = self.free(writer.display.say), nodes.listed()
-            staying = [node for node in known if node.is_alive and not node.is_leaving]
+            known = nodes.listed()
+            staying = [node for node in known if node.is_staying]
+            # Not `free`: a sweep's group that restarts would lose its place to the tasks of the others' pipelines.
+            free = self._free_on(staying, writer.display.say)
             there = sum(_fitting(node.gpus if gpus else node.cpus, gpus) for node in staying)
             waited = time.monotonic() - began
             # A node that is asked for its versions has to start a process.
@@ -114,8 +117,13 @@ class Room:
             return f", until {awaited}"
         return ", until a node comes back or joins"
 
-    def _usable(self, known: Sequence[Node], say: Callable[[str], None]) -> list[Node]:
-        staying = [node for node in known if node.is_alive and not node.is_leaving]
+    def _free_on(self, staying: list[Node], say: Callable[[str], None]) -> Placement:
+        gpus, usable = self.wanted.gpus, self._usable(staying, say)
+        resources = ray_internals.free_resources()
+        count = sum(_fitting(resources.get(node.id, {}).get("GPU" if gpus else "CPU", 0), gpus) for node in usable)
+        return Placement(count, gpus, tuple(node.id for node in usable))
+
+    def _usable(self, staying: list[Node], say: Callable[[str], None]) -> list[Node]:
         if not (versions := self._versions):
             return staying
         with self._looking:

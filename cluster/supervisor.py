@@ -42,6 +42,8 @@ class Supervisor:
     def warm_up(self, placement: Placement, leave_cpus: bool = False) -> Workers:
         """Begin to start workers for which there is room."""
         self._room.has_begun = True
+        if leave_cpus and not placement.gpus:
+            self._room.unreserved[self] = placement.workers
         self._workers = Workers(placement, leave_cpus, not self._has_peers, self._log)
         return self._workers
 
@@ -72,8 +74,7 @@ class Supervisor:
                 else:
                     placed(workers.placement)
                 size = workers.placement.workers
-            hold_places = bool(workers.placement.gpus) or not workers.leave_cpus
-            lookout = Lookout(self._room, size, options.worker_range[1], hold_places, writer.display.say)
+            lookout = Lookout(self._room, size, options.worker_range[1], writer.display.say)
             try:
                 data = data or reader.store(splits, writer.stop_requested)  # While the workers start.
                 if data is None:
@@ -110,6 +111,7 @@ class Supervisor:
     def _dismiss(self) -> None:
         """Ray Train may wait long for workers on a lost host, and their successors need not."""
         workers, self._workers = self._workers, None
+        self._room.unreserved.pop(self, None)
         if workers:
             workers.dismiss()
             for ended in [other for other in self._ending if other.has_ended]:

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import ray
@@ -13,6 +14,10 @@ from sweeps import RATES, Four, assert_same_sweep, column, note, notes, once, sw
 from toys import assert_same_run, here
 
 import lockstep as ls
+from lockstep.cluster import inspection, nodes
+from lockstep.cluster.launcher import Launcher
+from lockstep.trainers.options import Options
+from lockstep.trainers.storage import Folder
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -97,3 +102,23 @@ def test_a_warm_worker_keeps_no_earlier_trials_weights():
 
     sweep(Counts(train_for="1ep"), {"lr": RATES[:4]}, workers=2, parallel=1)
     assert notes("alive") == ["0"] * 8
+
+
+def test_groups_that_leave_their_cpus_to_a_pipeline_make_no_room_for_more(monkeypatch):
+    monkeypatch.setattr("lockstep.cluster.groups._LOOK_SECONDS", 0)
+    monkeypatch.setattr("lockstep.cluster.supervisor.Workers", lambda *_: Mock(are_up=True))  # They take no CPU.
+    assert_all_free()
+    with Launcher(Options(workers=2, device="cpu")) as launcher:
+        groups = launcher.groups(8, Folder.at("logs"))
+        first, second = groups.more(print)
+        for supervisor in (first, second):
+            supervisor.warm_up(groups.each, leave_cpus=True)
+        assert groups.more(print) == []
+        second.close()
+        assert len(groups.more(print)) == 1
+
+
+def test_a_check_of_the_cluster_asks_each_node_once(monkeypatch, capsys):
+    monkeypatch.setattr(nodes, "call_on", asking := Mock(wraps=nodes.call_on))
+    inspection.check_cluster()
+    assert "All is well." in capsys.readouterr().out and asking.call_count == 1
