@@ -11,8 +11,9 @@ _PATIENCE_FOR_STORAGE = 6
 class Watch:
     """Holds roll calls while rank 0 is silent. A run hangs when no rank has moved for `limit` seconds."""
 
-    def __init__(self, workers: int, limit: float, now: float) -> None:
-        self._workers, self._limit = workers, limit
+    def __init__(self, workers: int, limit: float, now: float, hosts: Mapping[int, str] | None = None) -> None:
+        """`hosts` has the address of each rank, if a report should give it."""
+        self._workers, self._limit, self._hosts = workers, limit, hosts
         self._moved_at = now
         self._called_at = self._sending_at = -limit
         self._answers: dict[int, Present] | None = None
@@ -44,21 +45,33 @@ class Watch:
             return None
         self._answers = None
         limit = self._limit * (_PATIENCE_FOR_STORAGE if self._sending_at >= self._called_at else 1)
-        return _blame(answers, self._workers, now - self._moved_at) if now > self._moved_at + limit else None
+        return self._blame(answers, now - self._moved_at) if now > self._moved_at + limit else None
 
+    def _blame(self, answers: Mapping[int, Present], seconds: float) -> str:
+        stalled = f"no progress for {seconds:.0f} s (hang_after sets the limit)"
+        if silent := [rank for rank in range(self._workers) if rank not in answers]:
+            return f"{self._name(silent)} hung and stopped answering: {stalled}."
+        if sending := sorted(rank for rank, answer in answers.items() if answer.is_sending):
+            return f"{self._name(sending)} hung while writing to storage: {stalled}."
+        fewest = min(answer.meetings for answer in answers.values())
+        behind = sorted(rank for rank, answer in answers.items() if answer.meetings == fewest)
+        stack = answers[behind[0]].stack.rstrip()
+        return f"{self._name(behind)} hung: {stalled}. The stack of rank {behind[0]}:\n{stack}"
 
-def _blame(answers: Mapping[int, Present], workers: int, seconds: float) -> str:
-    stalled = f"no progress for {seconds:.0f} s (hang_after sets the limit)"
-    if silent := [rank for rank in range(workers) if rank not in answers]:
-        return f"{format_ranks(silent)} hung and stopped answering: {stalled}."
-    if sending := [rank for rank, answer in answers.items() if answer.is_sending]:
-        return f"{format_ranks(sorted(sending))} hung while writing to storage: {stalled}."
-    fewest = min(answer.meetings for answer in answers.values())
-    behind = sorted(rank for rank, answer in answers.items() if answer.meetings == fewest)
-    return (
-        f"{format_ranks(behind)} hung: {stalled}. The stack of rank {behind[0]}:\n{answers[behind[0]].stack.rstrip()}"
-    )
+    def _name(self, ranks: Sequence[int]) -> str:
+        if not self._hosts:
+            return format_ranks(ranks)
+        return " and ".join(format_hosts({rank: self._hosts[rank] for rank in ranks}))
 
 
 def format_ranks(ranks: Sequence[int]) -> str:
+    """As "rank 1" or "ranks 1, 2"."""
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+
+
+def format_hosts(hosts: Mapping[int, str]) -> list[str]:
+    """From the address of each rank, a phrase like "ranks 1, 2 on 10.0.0.3" for each host."""
+    ranks: dict[str, list[int]] = {}
+    for rank, host in sorted(hosts.items()):
+        ranks.setdefault(host, []).append(rank)
+    return [f"{format_ranks(own)} on {host}" for host, own in ranks.items()]

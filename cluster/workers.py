@@ -14,7 +14,7 @@ import ray
 from lockstep.cluster import mailbox as mail
 from lockstep.cluster import nodes, ray_internals
 from lockstep.cluster.fit_thread import FitThread
-from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_ranks
+from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_hosts
 from lockstep.cluster.lookout import Lookout, WorkersLost
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
@@ -72,7 +72,8 @@ class Workers:
             writer.drain()  # A checkpoint is written out of Ray's memory, so Ray must outlast the write.
 
     def _follow(self, writer: Writer, limit: float, pipeline: Pipeline | None) -> Any:
-        watch = Watch(self.placement.workers, limit, time.monotonic())
+        are_here = self._ranks.keys() == {nodes.own_id()}
+        watch = Watch(self.placement.workers, limit, time.monotonic(), None if are_here else self._hosts)
         results: list[Any] = []
         stop_sent = is_stepping = False
         while len(results) < self.placement.workers:
@@ -155,6 +156,10 @@ class Workers:
         with suppress(ray.exceptions.RayError):
             ray.kill(self._mailbox)
 
+    @property
+    def _hosts(self) -> dict[int, str]:
+        return {rank: hello.address for rank, hello in self._hellos.items()}
+
     def _store(self) -> tuple[str, int] | str:
         first = self._hellos[0]
         assert first.store
@@ -177,8 +182,7 @@ class Workers:
             self._ranks = {}
             for rank, hello in sorted(self._hellos.items()):
                 self._ranks.setdefault(hello.node, []).append(rank)
-            hosts = [f"{format_ranks(ranks)} on {self._hellos[ranks[0]].address}" for ranks in self._ranks.values()]
-            self._log(f"The workers are up: {'; '.join(hosts)}.")
+            self._log(f"The workers are up: {'; '.join(format_hosts(self._hosts))}.")
         return True
 
     def _letters(self) -> Iterator[Any]:
