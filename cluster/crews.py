@@ -10,6 +10,7 @@ import ray
 import torch
 
 from lockstep.cluster import nodes
+from lockstep.cluster.placement import Remote
 from lockstep.cluster.shipping import Shipped
 from lockstep.datasets import parcels
 from lockstep.datasets.errors import Refused, RunFailed
@@ -19,12 +20,8 @@ _MOST_ACTORS = 64
 _RESTARTS = 3
 
 
-class Actors:
+class Actors(Remote):
     """A `Processes`, with this caller's share of the CPUs that training leaves."""
-
-    seconds_to_start = 1.0
-    least_share = 0.1
-    local = False
 
     def __init__(self, trainer_class: type, taken: int = 0, callers: int = 1, home: str | None = None) -> None:
         """`home` is the ID of the driver's node."""

@@ -18,6 +18,7 @@ from typing import NoReturn
 import psutil
 
 from lockstep.cluster.address import started_here
+from lockstep.cluster.processes import is_alive
 from lockstep.trainers import synced
 
 HOME = Path.home()
@@ -66,14 +67,8 @@ def save() -> None:
                     driver.terminate()
                     drivers.append(driver)
         deadline = time.monotonic() + _SECONDS_TO_SAVE
-        while time.monotonic() < deadline and any(map(_is_running, drivers)):
+        while time.monotonic() < deadline and any(map(is_alive, drivers)):
             time.sleep(0.2)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    return False
 
 
 def wait() -> None:

@@ -72,7 +72,8 @@ class Launcher(ExitStack):
             return task().run(Rank(copy.copy(trainer), splits, Here(splits, device), Group(device), writer))
 
         with self._logging_to(logs):
-            where = f"{' with DDP' * (doing == 'Training')}, on {'an embedded Ray' if local else 'the Ray cluster'}"
+            is_training = writer.directory is not None
+            where = f"{' with DDP' * is_training}, on {'an embedded Ray' if local else 'the Ray cluster'}"
             if local:
                 say(f"{doing} on {local}{where}.")
             if not self._supervisor:
@@ -127,12 +128,9 @@ class Launcher(ExitStack):
             yield
 
 
-class _Cluster:
+class _Cluster(placement.Remote):
     """A `Processes` that joins the cluster when it is first needed."""
 
-    seconds_to_start = 1.0
-    least_share = 0.1
-    local = False
     at_home = None
 
     def __init__(self, address: str, trainer_class: type, stack: ExitStack) -> None:

@@ -31,6 +31,14 @@ class Placement:
         return f"{self.workers} {'GPU' if self.gpus else 'CPU'} worker{'s' * (self.workers > 1)}"
 
 
+class Remote:
+    """What any `Processes` on a cluster says of itself."""
+
+    seconds_to_start = 1.0
+    least_share = 0.1
+    local = False
+
+
 def on_this_machine(options: Options) -> Placement:
     """The placement where there is no cluster."""
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()

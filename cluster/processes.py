@@ -23,12 +23,13 @@ def end(roots: Iterable[psutil.Process]) -> None:
             process.kill()
     # psutil.wait_procs would wait for zombies too, which a container's init may never collect.
     deadline = time.monotonic() + 10
-    while any(map(_is_alive, doomed)) and time.monotonic() < deadline:
+    while any(map(is_alive, doomed)) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
+    """A zombie is not."""
     try:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
+    except psutil.Error:
         return False
