@@ -496,3 +496,9 @@ def test_a_sweep_of_format_1_opens_and_continues():
     Path("s/sweep.json").write_text('{"product": "lockstep", "format": 99}')
     with pytest.raises(ls.Refused, match="Upgrade Lockstep"):
         ls.Sweep("s")
+
+
+def test_another_programs_sweep_json_is_not_taken_for_a_newer_format():
+    Path("sweep.json").write_text('{"product": "other", "format": 1}')
+    with pytest.raises(ls.Refused, match="damaged, or another program's"):
+        ls.Sweep(".")

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from lockstep.datasets import retries
@@ -37,6 +37,12 @@ class Lock:
                 return not _try_flock(file.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
+
+    def status(self, recorded: Callable[[], str]) -> str:
+        """Of the run or the sweep. `recorded` is read second, or a start that ended between would pass for killed."""
+        if self.is_held():
+            return "running"
+        return "killed" if (status := recorded()) == "running" else status
 
     def check(self) -> None:
         """Raise if a lease ran out, during a long pause, and another start has taken it."""

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,23 @@ def parse(text: str, field: Field) -> Choices | Range | None:
         if any(isinstance(value, list | dict) for value in json.loads(f"[{listed}]")) or '"' in listed:
             return Choices(list(map(field.check, json.loads(f"[{listed}]"))), is_grid)
     return Choices([field.parse(part.strip()) for part in listed.split(",")], is_grid)
+
+
+def is_grid_search(value: Any) -> bool:
+    """Whether it is the mapping that `tune.grid_search` gives."""
+    return isinstance(value, dict) and [*value] == ["grid_search"]
+
+
+def flat(
+    given: Mapping[Any, Any], opens: Callable[[str], bool] = lambda _: True, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """The entries by their dotted names. A mapping stays one value unless `opens` takes its name."""
+    for key, value in given.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, dict) and not is_grid_search(value) and opens(name):
+            yield from flat(value, opens, f"{name}.")
+        else:
+            yield name, value
 
 
 def _is_one_value(text: str, field: Field) -> bool:

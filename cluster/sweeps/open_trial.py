@@ -24,7 +24,7 @@ class OpenTrial:
         self._monitor: Monitor = plan.record.monitor
         self.changes = stock.changes(plan.space.trainer(trial.values))
         trainer, options = with_changes(stock.built, self.changes), copy.copy(plan.options)
-        trainer.micro_batch = trainer.micro_batch or math.ceil(trainer.batch_size / plan.record.workers)
+        trainer.micro_batch = trainer.micro_batch or plan.record.micro_batch(trainer.batch_size)
         self.changes["micro_batch"] = trainer.micro_batch
         if parent := trial.parent:  # Once it has a checkpoint of its own, the parent's may be gone.
             folder = plan.folder / Trial(parent["trial"], 0, {}).name / checkpoints.name_at(parent["step"])

@@ -33,7 +33,7 @@ class Space:
             raise Refused(f"The space is a {type(given).__name__}. Give a dict, like {{'lr': [0.01, 0.001]}}.")
         self._trainer, self._fields = trainer, trainer_fields(type(trainer))
         self.axes: dict[str, Choices | Domain] = {
-            name: _axis(self._field(name), one) for name, one in self._flat(given)
+            name: _axis(self._field(name), one) for name, one in notation.flat(given, self._holds_mapping)
         }
         self.repeats = {name: _axis(self._field(name), values) for name, values in repeat.items()}
         for name in self.axes.keys() & self.repeats.keys():
@@ -55,7 +55,10 @@ class Space:
 
     def record(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """A searcher's values, as a trial stores them."""
-        return {name: recorded(name, _plain(value)) for name, value in self._flat(values, is_space=False)}
+        entries = dict(notation.flat(values, lambda name: name not in self.axes and self._holds_mapping(name)))
+        for name in entries:  # A searcher may have a space of its own.
+            self._field(name)
+        return {name: recorded(name, _plain(value)) for name, value in entries.items()}
 
     def trainer(self, values: Mapping[str, Any]) -> Trainer:
         """As if it had been made with these stored values."""
@@ -84,22 +87,12 @@ class Space:
             drawn = next(generate_variants(spec, random_state=np.random.default_rng(seed)))[1]
         return self.record({name: drawn[name] for name in self._all if name in drawn})
 
-    def _flat(self, given: Mapping[Any, Any], prefix: str = "", is_space: bool = True) -> Iterator[tuple[str, Any]]:
-        for key, value in given.items():
-            name = f"{prefix}{key}"
-            is_nested = isinstance(value, dict) and [*value] != ["grid_search"]
-            if is_nested and (is_space or name not in self.axes) and isinstance(self._held(name), dict):
-                yield from self._flat(value, f"{name}.", is_space)
-            else:
-                self._field(name)
-                yield name, value
-
-    def _held(self, name: str) -> Any:
+    def _holds_mapping(self, name: str) -> bool:
         field, *keys = name.split(".")
         value = getattr(self._trainer, field, None)
         for key in keys:
             value = value.get(key) if isinstance(value, dict) else None
-        return value
+        return isinstance(value, dict)
 
     def _field(self, name: str) -> Field:
         whole, dot, _ = name.partition(".")
@@ -109,7 +102,7 @@ class Space:
             raise Refused(f"There is no field {whole!r} to sweep. {suggest(whole, self._fields)}")
         if whole == "monitor":
             raise Refused("monitor ranks the trials, so it cannot be swept. Give it one value.")
-        if dot and not isinstance(self._held(owner := name.rpartition(".")[0]), dict):
+        if dot and not self._holds_mapping(owner := name.rpartition(".")[0]):
             raise Refused(f"{name} is an entry of {owner}, which is not a mapping.")
         return Field(name, Any, None) if dot else self._fields[name]
 
@@ -143,7 +136,7 @@ def _axis(field: Field, given: Any) -> Choices | Domain:
     if isinstance(given, Range):
         draw: Any = ((tune.uniform, tune.loguniform), (tune.randint, tune.lograndint))[given.is_whole][given.is_log]
         given = draw(given.low, given.high + given.is_whole)
-    elif isinstance(given, dict) and [*given] == ["grid_search"]:
+    elif notation.is_grid_search(given):
         given = Choices(list(given["grid_search"]), is_grid=True)
     elif isinstance(given, Categorical) and given.is_grid():
         given = Choices(given.categories, is_grid=True)

@@ -1,7 +1,6 @@
 """`ls.replay`: trains a sweep's winner again, through each change that population-based training made."""
 
 import copy
-import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +37,7 @@ def replay_winner(trainer: Trainer, sweep: Any, options: dict[str, Any], how_to_
     if not (lineage := sweep.lineage()):
         raise Refused(f"No trial of {sweep.dir} has a value, so there is no winner.")
     record = SweepRecord.read(sweep.folder)
-    checked, workers = Options(**{"fork": record.method["fork"], **options}), record.workers
+    checked = Options(**{"fork": record.method["fork"], **options})
     stored = record.fields | lineage[0].values
     for name in record.retrain["objects"]:  # The record only describes these.
         if recorded(name, getattr(trainer, name, None)) != (text := stored.pop(name, None)):
@@ -54,7 +53,7 @@ def replay_winner(trainer: Trainer, sweep: Any, options: dict[str, Any], how_to_
     with Launcher(checked) as launcher:
         for trial, child in zip(lineage, [*lineage[1:], None], strict=True):
             own = with_values(trainer, stored | {n: v for n, v in trial.values.items() if isinstance(v, float)})
-            own.micro_batch = own.micro_batch or math.ceil(own.batch_size / workers)
+            own.micro_batch = own.micro_batch or record.micro_batch(own.batch_size)
             cut = Rehearsal(child.parent["step"], None) if child and child.parent else None
             run = start(own, checked, launcher, how_to_resume, folder / trial.name, cut)
             checked = copy.copy(checked)

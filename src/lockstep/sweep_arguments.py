@@ -1,6 +1,6 @@
 """Sorts the command line of a sweep, and a job file's `sweep` section, into the space and the settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lockstep.cluster.sweeps import notation
@@ -17,7 +17,7 @@ def sort(
         raise Refused("sweep in a job file is a mapping, with a range or a list for each field, and trials.")
     space: dict[str, Any] = {}
     preset: dict[str, Any] = {"repeat": {}}
-    for name, value in _flat(section):
+    for name, value in notation.flat(section):
         if name.startswith("repeat."):
             preset["repeat"][name.removeprefix("repeat.")] = value
         elif name in SETTINGS:
@@ -39,11 +39,3 @@ def sort(
         else:
             single.append(argument)
     return space, preset, single
-
-
-def _flat(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict) and [*value] != ["grid_search"]:
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.threads import in_threads
+from lockstep.trainers.formats import Format
 from lockstep.trainers.ranking import Monitor, metric_key
 from lockstep.trainers.storage import Folder
 
 NAME = "sweep.json"
-FORMAT = 1
+_FORMAT = Format("sweep", NAME, 1)
 ENDED = ("finished", "stopped", "failed")
 
 
@@ -37,22 +38,18 @@ class SweepRecord:
 
     @classmethod
     def read(cls, sweep: Folder) -> "SweepRecord":
-        try:
-            stored = json.loads(sweep.read(NAME))
-            if (version := stored.pop("format")) in range(1, FORMAT + 1) and stored.pop("product") == "lockstep":
-                return cls(**stored)
-        except (FileNotFoundError, NotADirectoryError):
-            raise Refused(f"{sweep} is not a sweep: it has no {NAME}.") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise Refused(f"{sweep} is not a sweep: its {NAME} is damaged, or another program's.") from None
-        raise Refused(f"{sweep} has format {version}, and this Lockstep reads up to {FORMAT}. Upgrade Lockstep.")
+        return _FORMAT.parse(_FORMAT.read(sweep), str(sweep), lambda stored, _: cls(**stored))
 
     def write(self, sweep: Folder) -> None:
-        sweep.write(NAME, json.dumps({"product": "lockstep", "format": FORMAT, **vars(self)}, indent=2).encode())
+        sweep.write(NAME, _FORMAT.text(vars(self)))
 
     @property
     def monitor(self) -> Monitor:
         return Monitor.parse(self.fields["monitor"])
+
+    def micro_batch(self, batch_size: int) -> int:
+        """Of a trial that sets none."""
+        return math.ceil(batch_size / self.workers)
 
 
 @dataclass

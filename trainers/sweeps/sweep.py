@@ -35,10 +35,7 @@ class Sweep:
     @property
     def status(self) -> str:
         """One of "running", "finished", "stopped" (by a signal or the time limit), "failed" and "killed"."""
-        if Lock(self.folder).is_held():
-            return "running"
-        status = SweepRecord.read(self.folder).status
-        return "killed" if status == "running" else status
+        return Lock(self.folder).status(lambda: SweepRecord.read(self.folder).status)
 
     @property
     def runs(self) -> list[Run]:
