@@ -11,6 +11,8 @@ from sweeps import RATES, Four, assert_same_sweep, column, note, notes, once, sw
 from toys import assert_same_run, fit_here
 
 import lockstep as ls
+from lockstep.trainers.lock import Lock
+from lockstep.trainers.storage import Folder
 
 
 class Faulty(Four):
@@ -106,6 +108,15 @@ def test_storage_that_fails_stops_the_sweep_and_is_no_trials_fault():
         sweep(Blocking(), {"lr": RATES}, dir="s")
     os.remove("s/trial-0002/checkpoints")
     assert_same_sweep(sweep(Blocking(), {"lr": RATES}, dir="s"), sweep(Four(), {"lr": RATES}))
+
+
+@pytest.mark.parametrize("pack", [1, 3])
+def test_a_trial_whose_directory_is_in_use_is_taken_up_at_the_next_start(pack):
+    sweep(Four(), {"lr": "1e-4..0.3"}, 1, dir="s")
+    with Lock(Folder.at("s/trial-0002")).hold(), pytest.raises(ls.Refused, match=r"trial-0002 is in use.*continues"):
+        sweep(Four(), {"lr": "1e-4..0.3"}, 5, dir="s", pack=pack)
+    assert column(ls.Sweep("s"), "status")[2] == "waiting"
+    assert_same_sweep(sweep(Four(), {"lr": "1e-4..0.3"}, 5, dir="s"), sweep(Four(), {"lr": "1e-4..0.3"}, 5))
 
 
 SCRIPT = """

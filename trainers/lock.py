@@ -17,6 +17,10 @@ _RENEW_SECONDS = 2.0
 _LEASE_SECONDS = 15.0
 
 
+class InUse(Refused):
+    """Another start holds the lock."""
+
+
 class Lock:
     """On a disk, the kernel's lock on a file. In an object store, a lease that its holder keeps renewing."""
 
@@ -111,8 +115,8 @@ class Lock:
             return "", 0.0
         return holder, float(renewed or 0)
 
-    def _in_use(self) -> Refused:
-        return Refused(f"{self._folder} is in use: another start is running there. Stop it, or use another dir.")
+    def _in_use(self) -> InUse:
+        return InUse(f"{self._folder} is in use: another start is running there. Stop it, or use another dir.")
 
 
 def _try_flock(descriptor: int, kind: int) -> bool:

@@ -14,6 +14,7 @@ from lockstep.datasets.errors import NoRoom, RunFailed
 from lockstep.datasets.splits import serving
 from lockstep.trainers.display import Display
 from lockstep.trainers.events import Asked, Event, Left, Snapshot, Turn
+from lockstep.trainers.lock import InUse
 from lockstep.trainers.loop import Rollback
 from lockstep.trainers.recorder import Recorder
 from lockstep.trainers.storage import CannotWrite
@@ -115,7 +116,7 @@ class Lane(Writer):
             with serving(stock.splits, max((trial.start.epochs for trial in self._open.values()), default=0)):
                 while self._open and not trouble and not self.stop_requested():  # Again after a rollback.
                     trouble = self._carry(stock, self._task, self)
-        except (CannotWrite, NoRoom) as error:
+        except (CannotWrite, InUse, NoRoom) as error:
             trouble = error
         except (Exception, SystemExit) as error:
             failure = Failure.of(error)
@@ -134,6 +135,11 @@ class Lane(Writer):
             opened = self._open[trial.number] = OpenTrial(trial, stock, self._plan)
         except CannotWrite:
             raise
+        except InUse:  # The sweep cannot go on without it, since its results decide what becomes of later trials.
+            raise InUse(
+                f"{self._plan.folder / trial.name} is in use: another start is running there. "
+                "Once that has ended, the same command continues the sweep."
+            ) from None
         except Exception as error:
             self._tell(Released(trial.number, {}, failure=Failure.of(error)))
             return

@@ -4,9 +4,8 @@ import heapq
 from collections.abc import Callable
 from contextlib import suppress
 
-from lockstep.datasets.errors import Refused
 from lockstep.trainers import checkpoints
-from lockstep.trainers.lock import Lock
+from lockstep.trainers.lock import InUse, Lock
 from lockstep.trainers.ranking import Monitor
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.sweeps.ledger import Trial, merit
@@ -38,7 +37,7 @@ class Disk:
     def _delete(self, trial: Trial) -> None:
         """One that somebody has continued, or is continuing, is no longer the sweep's alone."""
         run = self._sweep / trial.name
-        with suppress(Refused), Lock(run, contested=False).hold():
+        with suppress(InUse), Lock(run, contested=False).hold():
             folders = checkpoints.folders(run)
             if not folders or int(folders[-1].name.partition("-")[2]) <= (trial.step or 0):
                 for folder in folders:
