@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -79,6 +80,16 @@ def test_a_job_file_needs_no_script(command):
     assert values(ls.Run("again"), "val", "loss")[0] == (0, pytest.approx(run.best.metrics["loss"]))
     assert "Try lr=" in command("find-lr", "job.yaml", "steps=20")
     assert "All is well" in command("check", "job.yaml")
+
+
+def test_new_data_is_read_as_the_first_set_is_where_none_is_named_val_or_train(command):
+    head, _, rest = JOB.partition("data:\n")
+    data, _, tail = rest.partition("inputs:")
+    write("job.yaml", f"{head}data:\n  points:\n{textwrap.indent(data, '  ')}inputs:{tail}")
+    command("train", "job.yaml", "dir=r")
+    write("new.csv", "b,a\n1,2\n1,77\n")
+    command("predict", "job.yaml", "checkpoint=r", "data=new.csv", "out=p")
+    assert pq.read_table("p")["class"].to_pylist() == ["left", "right"]
 
 
 def test_the_installed_command_finds_the_users_modules_on_every_worker(command):

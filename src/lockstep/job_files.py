@@ -120,7 +120,7 @@ def build_data(self: Any) -> Any:
 def read_data(self: Any, path: str) -> Any:
     """As the evaluation data is read, but for columns that the new data may lack."""
     is_one = not isinstance(self.data, Mapping) or "path" in self.data
-    spec = self.data if is_one else self.data.get("val", self.data["train"])
+    spec = self.data if is_one else next(self.data[n] for n in ("val", "train", *self.data) if n in self.data)
     spec = {key: value for key, value in spec.items() if key not in _FOR_TRAINING} if isinstance(spec, Mapping) else {}
     if "columns" in spec:
         there = {
