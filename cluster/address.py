@@ -3,8 +3,8 @@
 import os
 import socket
 import sys
-from pathlib import Path
 
+from lockstep.cluster import ray_internals
 from lockstep.datasets.errors import Refused
 
 
@@ -28,9 +28,8 @@ def cluster_address() -> str | None:
 
 def started_here() -> str | None:
     """The address of the cluster that `ray start` made this machine part of, if it still answers."""
-    temporary = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
     try:
-        started = Path(temporary, "ray", "ray_current_cluster").read_text().strip()
+        started = ray_internals.address_file().read_text().strip()
     except OSError:
         return None
     return started if _answers(started) else None  # The file outlives a cluster that was killed.

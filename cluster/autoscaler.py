@@ -1,15 +1,12 @@
 """What an autoscaler may yet add to a cluster."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import ray
 
-from lockstep.cluster import nodes
+from lockstep.cluster import nodes, ray_internals
 from lockstep.cluster.nodes import Node
 
 _UNKNOWN = float(1 << 20)
@@ -28,7 +25,8 @@ class Prospect:
 def configuration(known: Sequence[Node]) -> dict[str, Any] | None:
     """That of the cluster's autoscaler. Ray does not publish it, so it is read from the file on the head."""
     head = next((node.id for node in known if node.is_head and node.is_alive), nodes.own_id())
-    found: Any = _read() if head == nodes.own_id() else ray.get(nodes.call_on(head, _read))
+    read = ray_internals.autoscaler_configuration
+    found: Any = read() if head == nodes.own_id() else ray.get(nodes.call_on(head, read))
     return dict(found) if found else None
 
 
@@ -62,17 +60,3 @@ def prospect(config: dict[str, Any] | None, known: Sequence[Node], wants_gpus: b
         return float(total)
 
     return Prospect(max(cpus, most("CPU", _UNKNOWN)), max(gpus, most("GPU", 0)), "the autoscaler adds nodes")
-
-
-def _read() -> dict[str, Any] | None:
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        options = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
-        is_ours = options.get("--gcs-address") == ray.get_runtime_context().gcs_address
-        if is_ours and "--autoscaling-config" in options:
-            with suppress(OSError), open(os.path.expanduser(options["--autoscaling-config"])) as file:
-                from ruamel.yaml import YAML
-
-                return dict(YAML(typ="safe").load(file))
-    # KubeRay's runs in a container of its own, out of sight.
-    return {"provider": {}} if "KUBERAY_GEN_RAY_START_CMD" in os.environ else None

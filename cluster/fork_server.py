@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import psutil
 
-from lockstep.cluster import processes
+from lockstep.cluster import processes, ray_internals
 
 # Importing these starts no CUDA context and no thread pool that a fork would break.
 _PRELOAD = (
@@ -96,8 +96,6 @@ def _main() -> None:
     # Registered first, so it runs last. Tearing torch down would cost each ending worker half a second of CPU.
     atexit.register(os._exit, 0)
     gc.disable()
-    from lockstep.cluster import ray_internals
-
     for name in _PRELOAD:
         import_module(name)
     gc.freeze()  # The collector would otherwise touch, and so copy, every shared page in every child.

@@ -17,6 +17,7 @@ from typing import NoReturn
 
 import psutil
 
+from lockstep.cluster import ray_internals
 from lockstep.cluster.address import started_here
 from lockstep.cluster.processes import is_alive
 from lockstep.trainers import synced
@@ -57,8 +58,6 @@ def prepare() -> None:
 def save() -> None:
     """Have the jobs that run here save and end, before Ray is stopped under them."""
     if address := started_here():
-        from lockstep.cluster import ray_internals
-
         drivers = []
         for host, pid, began in ray_internals.drivers(address):
             with suppress(psutil.Error):
@@ -73,8 +72,6 @@ def save() -> None:
 
 def wait() -> None:
     """Hold `ray up` back until the hosts that the configuration lists have joined, or cannot."""
-    from lockstep.cluster import ray_internals
-
     address, hosts = started_here(), _configuration()["provider"]["worker_ips"]
     assert address
     began = time.monotonic()

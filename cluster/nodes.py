@@ -41,15 +41,15 @@ def listed() -> list[Node]:
             node["Alive"],
             node["NodeID"] in leaving,
         )
-        for node in ray.nodes()
+        for node in ray_internals.node_table()
     ]
 
 
 def cpus(node: str | None = None) -> int:
     """Of one node, or of the cluster."""
     if node is None:
-        return int(ray.cluster_resources().get("CPU", 0))
-    return int(sum(one["Resources"].get("CPU", 0) for one in ray.nodes() if one["NodeID"] == node))
+        return int(ray_internals.total_resources().get("CPU", 0))
+    return int(sum(one["Resources"].get("CPU", 0) for one in ray_internals.node_table() if one["NodeID"] == node))
 
 
 def own_id() -> str:

@@ -1,4 +1,7 @@
-"""Every use of a part of Ray that is not public. tests/test_ray_internals.py checks each."""
+"""Every use of a part of Ray that is not public. tests/test_ray_internals.py checks each.
+
+Ray is imported only inside functions, since some of this is needed before that import, or to avoid it.
+"""
 
 import functools
 import json
@@ -7,25 +10,66 @@ import runpy
 import subprocess
 import sys
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from itertools import dropwhile
+from pathlib import Path
 from typing import Any
-
-import ray._private.node
-from ray._private import ray_constants, services, state, utils, worker
-from ray._private.runtime_env.context import RuntimeEnvContext
-from ray._private.workers import setup_worker
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.ranking import Monitor
 
 HEAD_RESOURCE = "node:__internal_head__"
+COMMAND = (sys.executable, "-m", "ray.scripts.scripts")
+"""The `ray` command of this Python, which need not be on the PATH."""
+TRAIN_SWITCHES = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
+}
+EMBEDDED_SWITCHES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_enable_metrics_collection": "0"}
+
+_DEVELOPER_API = {
+    "ray.train": ("UserCallback",),
+    "ray.train.backend": ("Backend", "BackendConfig"),
+    "ray.tune.schedulers": ("TrialScheduler",),
+    "ray.tune.search": ("Searcher",),
+    "ray.tune.search.sample": (
+        "Categorical",
+        "Domain",
+        "Float",
+        "Function",
+        "Integer",
+        "LogUniform",
+        "Normal",
+        "Quantized",
+    ),
+    "ray.tune.search.variant_generator": ("generate_variants",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """The names in `_DEVELOPER_API`. A process imports only the libraries that it asks for."""
+    for module, names in _DEVELOPER_API.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def address_file() -> Path:
+    """Where `ray start` notes the address of the cluster."""
+    temporary = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
+    return Path(temporary, "ray", "ray_current_cluster")
 
 
 @contextmanager
 def embedded_head(worker_script: str | None, process_group: int) -> Iterator[None]:
     """Within this, `ray.init` starts a head that is on loopback, lean, and out of reach of the caller's signals."""
+    import ray._private.node
+    from ray._private import ray_constants, services
 
     class LeanNode(ray._private.node.Node):
         def __init__(self, ray_params: Any, *args: Any, **kwargs: Any) -> None:
@@ -49,6 +93,7 @@ def embedded_head(worker_script: str | None, process_group: int) -> Iterator[Non
 @contextmanager
 def messages_to(write: Callable[[str], None]) -> Iterator[None]:
     """Divert what Ray prints on the driver past its loggers: the notice of a dead worker, and workers' logs."""
+    from ray._private import worker
 
     def divert(batch: dict[str, Any], *_: Any, **__: Any) -> None:
         for line in batch["lines"] if batch.get("pid") != "autoscaler" else ():  # It reports every few seconds.
@@ -60,6 +105,10 @@ def messages_to(write: Callable[[str], None]) -> Iterator[None]:
 
 def become_worker(argv: list[str]) -> None:
     """In a forked process, do what Ray's script for starting a worker does, but without an exec."""
+    from ray._private import utils
+    from ray._private.runtime_env.context import RuntimeEnvContext
+    from ray._private.workers import setup_worker
+
     utils.set_kill_on_parent_death_linux()
     known, command = setup_worker.parser.parse_known_args(argv)
     context = RuntimeEnvContext.deserialize(known.serialized_runtime_env_context or "{}")
@@ -76,18 +125,49 @@ def ping(actor: Any) -> Any:
     return actor.__ray_ready__.remote()
 
 
+def node_table() -> list[dict[str, Any]]:
+    """An entry for each node that the cluster has ever had."""
+    import ray
+
+    return list(ray.nodes())
+
+
+def total_resources() -> dict[str, float]:
+    """Of all live nodes together."""
+    import ray
+
+    return dict(ray.cluster_resources())
+
+
+def socket_folder(node: str) -> str:
+    """A folder on that node's own disk, which belongs to this run of Ray."""
+    [socket] = [one["RayletSocketName"] for one in node_table() if one["NodeID"] == node]
+    return str(os.path.dirname(socket))
+
+
+def log_folder(started: Any) -> str:
+    """From what `ray.init` returned."""
+    return f"{started.address_info['session_dir']}/logs"
+
+
 def draining_nodes() -> set[str]:
     """The IDs of those that have had notice of their end."""
+    from ray._private import state
+
     return set(state.state.get_draining_nodes())
 
 
 def free_resources() -> dict[str, dict[str, float]]:
     """By the ID of each live node."""
+    from ray._private import state
+
     return dict(state.available_resources_per_node())
 
 
 def joining_nodes(address: str) -> tuple[set[str], set[str]]:
     """Without becoming a job: the addresses of the live nodes, and the stages of those that are being set up."""
+    from ray._private import ray_constants
+
     client = _head(address)
     status = json.loads(client.internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
     live = {node.node_manager_address for node in client.get_all_node_info().values() if node.state == node.ALIVE}
@@ -104,7 +184,27 @@ def drivers(address: str) -> list[tuple[str, int, float]]:
 
 
 def _head(address: str) -> Any:
-    return ray._raylet.GcsClient(address)  # type: ignore[attr-defined]
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    return GcsClient(address)
+
+
+def autoscaler_configuration() -> dict[str, Any] | None:
+    """On the head: that of this cluster's autoscaler, from the file that the command line of its process names."""
+    import psutil
+    import ray
+
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        options = dict(word.split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        is_ours = options.get("--gcs-address") == ray.get_runtime_context().gcs_address
+        if is_ours and "--autoscaling-config" in options:
+            with suppress(OSError), open(os.path.expanduser(options["--autoscaling-config"])) as file:
+                from ruamel.yaml import YAML
+
+                return dict(YAML(typ="safe").load(file))
+    # KubeRay's runs in a container of its own, out of sight.
+    return {"provider": {}} if "KUBERAY_GEN_RAY_START_CMD" in os.environ else None
 
 
 class Demand:
@@ -155,7 +255,7 @@ def lean_data() -> Iterator[None]:
     from ray.data._internal.execution import streaming_executor
     from ray.data._internal.execution.operators import task_pool_map_operator
 
-    resources = ExecutionResources.from_resource_dict(ray.cluster_resources())
+    resources = ExecutionResources.from_resource_dict(total_resources())
 
     class Silent:
         def get_total_resources(self) -> ExecutionResources:
@@ -175,6 +275,28 @@ def lean_data() -> Iterator[None]:
         _replaced(task_pool_map_operator, "cached_remote_fn", define_once),
     ):
         yield
+
+
+def read_task(read: Callable[[], Iterable[Any]], rows: int, size: int) -> Any:
+    """For a Datasource. `read` gives Arrow tables, of so many rows and bytes in all."""
+    from ray.data import ReadTask
+    from ray.data.block import BlockMetadata
+
+    return ReadTask(read, BlockMetadata(rows, size, None, None))
+
+
+def blocks_in_order(dataset: Any, may_stall: bool) -> Iterator[tuple[Any, int]]:
+    """Runs it, and gives a reference to each task's one block, with its rows. Nothing is fetched."""
+    context = dataset.context
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = None
+    context.enable_progress_bars = False
+    context.op_resource_reservation_enabled = False
+    if may_stall:
+        context.execution_no_progress_timeout_s = -1
+    for bundle in dataset.iter_internal_ref_bundles():
+        for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+            yield ref, metadata.num_rows or 0
 
 
 def goal_of(part: Any, monitor: Monitor) -> tuple[str | None, str | None]:

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
-from ray.data.block import BlockMetadata
 
-from lockstep.cluster import nodes
+from lockstep.cluster import nodes, ray_internals
 from lockstep.datasets import arrow, scanning
 from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import LockstepError
@@ -94,10 +93,9 @@ class _Pieces(ray.data.Datasource):
     def estimate_inmemory_data_size(self) -> int:
         return sum(piece.size for piece in self._pieces)
 
-    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
         return [
-            ray.data.ReadTask(partial(_read_tables, piece), BlockMetadata(len(piece.rows), piece.size, None, None))
-            for piece in self._pieces
+            ray_internals.read_task(partial(_read_tables, piece), len(piece.rows), piece.size) for piece in self._pieces
         ]
 
 
@@ -112,16 +110,9 @@ def _read(pieces: list[_Piece], node: str | None, tasks: int) -> Iterator[tuple[
         compute=ray.data.TaskPoolStrategy(size=max(1, min(len(pieces), tasks))),
         label_selector={nodes.NODE_ID: node} if node else None,
     )
-    dataset.context.execution_options.preserve_order = True
-    dataset.context.target_max_block_size = None  # The pieces are already cut into blocks.
-    dataset.context.enable_progress_bars = False
-    if any(piece.epoch for piece in pieces):  # It may wait long for a pipeline's pass. The driver finds hangs.
-        dataset.context.execution_no_progress_timeout_s = -1
-    dataset.context.op_resource_reservation_enabled = False
     try:
-        for bundle in dataset.iter_internal_ref_bundles():
-            for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-                yield ref, metadata.num_rows or 0
+        # A later epoch may wait long for a pipeline's pass. The driver finds hangs.
+        yield from ray_internals.blocks_in_order(dataset, may_stall=any(piece.epoch for piece in pieces))
     except LockstepError as error:
         raise getattr(error, "cause", error) from None
 

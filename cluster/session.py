@@ -6,29 +6,16 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import psutil
 
-from lockstep.cluster import fork_client, fork_server, processes
+from lockstep.cluster import fork_client, fork_server, processes, ray_internals
 
 Log = Callable[[str], None]
 
 _LOGGERS = ("ray", "ray.data", "ray.train")
-_TRAIN_SETTINGS = {
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
-}
-_EMBEDDED_SETTINGS = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_enable_metrics_collection": "0",
-}
+_TRAIN_SETTINGS = {"RAY_CHDIR_TO_TRIAL_DIR": "0", **ray_internals.TRAIN_SWITCHES}
+_EMBEDDED_SETTINGS = {"NCCL_SOCKET_IFNAME": "lo", "RAY_USAGE_STATS_ENABLED": "0", **ray_internals.EMBEDDED_SWITCHES}
 
 
 @contextmanager
@@ -61,17 +48,15 @@ def embedded(cpus: int, gpus: int, log: Log) -> Iterator[None]:
         stack.enter_context(_quiet(log))
         import ray
 
-        from lockstep.cluster import ray_internals
-
         others = set(psutil.Process().children())
         try:
             with ray_internals.embedded_head(*head), _output_to(log):
-                context: Any = ray.init(
+                started = ray.init(
                     "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, configure_logging=False
                 )
         finally:
             stack.callback(_shut_down, set(psutil.Process().children()) - others)
-        log(f"Ray's own logs are in {context.address_info['session_dir']}/logs")
+        log(f"Ray's own logs are in {ray_internals.log_folder(started)}")
         yield
 
 
@@ -89,8 +74,6 @@ def _shut_down(started: set[psutil.Process]) -> None:
 def _quiet(log: Log) -> Iterator[None]:
     """Send what Ray says in this process to the log."""
     import ray.train  # noqa: F401  It sets up the loggers, so it must come before they are changed.
-
-    from lockstep.cluster import ray_internals
 
     class ToLog(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

@@ -4,10 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-import ray.train
-from ray.train.backend import Backend, BackendConfig
 
 from lockstep.cluster.mailbox import Died
+from lockstep.cluster.ray_internals import Backend, BackendConfig, UserCallback
 
 
 def serve(config: dict[str, Any]) -> None:
@@ -28,7 +27,7 @@ class _SharedDevices(Backend):
     share_cuda_visible_devices = True  # NCCL must see a node's other cards to reach them directly.
 
 
-class ReportDeaths(ray.train.UserCallback):
+class ReportDeaths(UserCallback):
     def __init__(self, mailbox: Any) -> None:
         self._mailbox = mailbox
 

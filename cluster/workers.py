@@ -166,8 +166,7 @@ class Workers:
         if any(hello.node != first.node for hello in self._hellos.values()):
             return first.store
         # torch's TCP store would ask DNS for the name of each address, even of loopback.
-        [raylet_socket] = [node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == first.node]
-        return f"{os.path.dirname(raylet_socket)}/lockstep-{uuid.uuid4().hex}"
+        return f"{ray_internals.socket_folder(first.node)}/lockstep-{uuid.uuid4().hex}"
 
     def _await_hellos(self, writer: Writer, limit: float) -> bool:
         deadline = time.monotonic() + limit

@@ -1,10 +1,16 @@
 """One test for each use of Ray's non-public parts, so that an upgrade of Ray shows which has moved."""
 
+import json
+import mmap
 import os
+import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import psutil
+import pyarrow as pa
 import pytest
 import ray
 from ray import tune
@@ -93,7 +99,9 @@ def test_tune_mutates_only_what_it_is_told_to():
 
 
 def test_the_nodes_their_free_resources_and_their_notices():
-    [node] = ray.nodes()
+    [node] = ray_internals.node_table()
+    assert ray_internals.total_resources()["CPU"] == 4 and node["Alive"]
+    assert Path(ray_internals.socket_folder(node["NodeID"]), "raylet").is_socket()
     assert ray_internals.HEAD_RESOURCE in node["Resources"]
     assert 0 < ray_internals.free_resources()[node["NodeID"]]["CPU"] <= 4
     assert ray_internals.draining_nodes() == set()  # tests/test_hosts.py drains one.
@@ -111,3 +119,67 @@ def test_a_demand_is_made_and_withdrawn():
     demand.renew(3)
     assert demand._client._latest_autoscaling_request_time > 0  # Ray only logs a failure.
     demand.cancel()
+
+
+def test_ray_knows_each_switch():
+    from ray._private import ray_constants, services
+    from ray.train.v2._internal import constants
+
+    known = {value for module in (ray_constants, constants) for value in vars(module).values() if type(value) is str}
+    [native] = {*ray_internals.TRAIN_SWITCHES, *ray_internals.EMBEDDED_SWITCHES} - known
+    with open(services.RAYLET_EXECUTABLE, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as raylet:
+        assert raylet.find(native.removeprefix("RAY_").encode()) >= 0
+
+
+def test_each_name_of_the_developer_api_is_where_it_was():
+    for module, names in ray_internals._DEVELOPER_API.items():
+        for name in names:
+            assert getattr(ray_internals, name) is getattr(sys.modules[module], name)
+    assert ray_internals.Backend.share_cuda_visible_devices is False
+    assert callable(ray_internals.UserCallback.after_exception) and not hasattr(ray_internals, "Trainable")
+
+
+@pytest.mark.parametrize("variable", ["RAY_TMPDIR", "TMPDIR"])
+def test_where_ray_start_notes_the_address(variable, monkeypatch, tmp_path):
+    from ray._common.utils import get_ray_address_file
+
+    monkeypatch.setenv(variable, str(tmp_path))
+    assert ray_internals.address_file() == Path(get_ray_address_file(None))
+
+
+def test_where_rays_logs_are():
+    assert Path(ray_internals.log_folder(ray.init(ignore_reinit_error=True)), "raylet.out").is_file()
+
+
+def test_rays_command():
+    assert ray.__version__ in subprocess.check_output([*ray_internals.COMMAND, "--version"], text=True)
+
+
+def test_the_configuration_is_that_of_this_clusters_autoscaler(monkeypatch, tmp_path):
+    """tests/test_autoscaling.py has a real one."""
+    assert ray_internals.autoscaler_configuration() is None
+    monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start")
+    assert ray_internals.autoscaler_configuration() == {"provider": {}}
+    (file := tmp_path / "cluster.yaml").write_text(json.dumps({"max_workers": 3}))
+    options = [f"--gcs-address={ray.get_runtime_context().gcs_address}", f"--autoscaling-config={file}"]
+    with subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()", *options], stdin=subprocess.PIPE):
+        assert ray_internals.autoscaler_configuration() == {"max_workers": 3}
+
+
+def test_each_read_task_gives_one_block_in_order():
+    def read(rows):
+        return [pa.table({"x": [rows]})] * rows
+
+    class Source(ray.data.Datasource):
+        def estimate_inmemory_data_size(self):
+            return 48
+
+        def get_read_tasks(self, *_, **__):
+            return [ray_internals.read_task(partial(read, rows), rows, 8 * rows) for rows in (3, 1, 2)]
+
+    dataset = ray.data.read_datasource(Source(), override_num_blocks=3)
+    settings = set(vars(dataset.context))
+    with ray_internals.lean_data():
+        blocks = [(ray.get(ref)["x"].to_pylist(), rows) for ref, rows in ray_internals.blocks_in_order(dataset, True)]
+    assert blocks == [([3, 3, 3], 3), ([1], 1), ([2, 2], 2)]
+    assert set(vars(dataset.context)) == settings  # One that Ray has dropped would be added, with no effect.

@@ -8,9 +8,8 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from ray.tune.search.sample import Float
-
 from lockstep.cluster import ray_internals
+from lockstep.cluster.ray_internals import Float
 from lockstep.cluster.sweeps.space import Space, choices_of
 from lockstep.cluster.sweeps.stopping import Stopping, Verdict
 from lockstep.datasets.errors import Refused

@@ -9,9 +9,10 @@ from itertools import product
 from typing import Any
 
 import cloudpickle
-from ray.tune.search import BasicVariantGenerator, Repeater, Searcher
+from ray.tune.search import BasicVariantGenerator, Repeater
 
 from lockstep.cluster import ray_internals
+from lockstep.cluster.ray_internals import Searcher
 from lockstep.cluster.sweeps.notation import Choices
 from lockstep.cluster.sweeps.space import Space, choices_of
 from lockstep.datasets.errors import Refused, suggest

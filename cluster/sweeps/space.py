@@ -9,9 +9,18 @@ from typing import Any
 
 import numpy as np
 from ray import tune
-from ray.tune.search.sample import Categorical, Domain, Float, Function, Integer, LogUniform, Normal, Quantized
-from ray.tune.search.variant_generator import generate_variants
 
+from lockstep.cluster.ray_internals import (
+    Categorical,
+    Domain,
+    Float,
+    Function,
+    Integer,
+    LogUniform,
+    Normal,
+    Quantized,
+    generate_variants,
+)
 from lockstep.cluster.sweeps import notation
 from lockstep.cluster.sweeps.notation import Choices, Range
 from lockstep.datasets.errors import Refused, suggest

@@ -15,6 +15,7 @@ from typing import Any
 from ray.tune import schedulers
 
 from lockstep.cluster import ray_internals
+from lockstep.cluster.ray_internals import TrialScheduler
 from lockstep.datasets.errors import Refused, suggest
 from lockstep.datasets.generators import borrowed
 from lockstep.trainers.ranking import Monitor
@@ -55,7 +56,7 @@ def stopping_for(given: Any, grace: int | None, evaluations: int, monitor: Monit
         return Scheduled(asha, monitor, {grace * _REDUCTION**rung for rung in range(20)})
     if given == "median":
         return Scheduled(schedulers.MedianStoppingRule(_CLOCK, grace_period=grace), monitor, range(grace, 2**62))
-    if not isinstance(given, schedulers.TrialScheduler):
+    if not isinstance(given, TrialScheduler):
         known = suggest(given, ["asha", "median", "pbt", "none"]) if isinstance(given, str) else "Give a scheduler."
         raise Refused(f"stopping={given!r} is not valid. {known}")
     pausing = schedulers.HyperBandScheduler | schedulers.PopulationBasedTraining | schedulers.ResourceChangingScheduler
@@ -96,9 +97,9 @@ class _Setting:
 class Scheduled(Stopping):
     """It also stands for Tune's controller."""
 
-    def __init__(self, scheduler: schedulers.TrialScheduler, monitor: Monitor, gates: set[int] | range) -> None:
+    def __init__(self, scheduler: TrialScheduler, monitor: Monitor, gates: set[int] | range) -> None:
         """Only after so many evaluations as `gates` has may the scheduler stop a trial."""
-        self._scheduler: Any = scheduler
+        self._scheduler = scheduler
         self._key, self._gates = monitor.key, gates
         metric, mode = ray_internals.goal_of(scheduler, monitor)
         scheduler.set_search_properties(metric, None)

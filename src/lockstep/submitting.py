@@ -8,10 +8,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from lockstep.cluster import ray_internals
 from lockstep.commands import COMMANDS
 from lockstep.datasets.errors import Refused, RunFailed
-
-_RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 
 
 def is_cluster_file(path: str) -> bool:
@@ -34,7 +33,7 @@ def submit(cluster: str, file: str, *arguments: str) -> NoReturn:
         words = ["lockstep", command, file, *words]
     else:
         words = ["python", f"./{file}", *words]
-    sent = subprocess.run([*_RAY, "rsync-up", cluster], capture_output=True, text=True)
+    sent = subprocess.run([*ray_internals.COMMAND, "rsync-up", cluster], capture_output=True, text=True)
     if sent.returncode:
         cause = sent.stderr.strip().rpartition("\n")[2]
         raise RunFailed(f"The project could not be sent: {cause} Is the cluster up? `ray up {cluster}` starts it.")
@@ -42,4 +41,4 @@ def submit(cluster: str, file: str, *arguments: str) -> NoReturn:
 
 
 def on_head(cluster: str, *words: str) -> NoReturn:
-    os.execv(sys.executable, [*_RAY, "exec", cluster, shlex.join(words)])
+    os.execv(sys.executable, [*ray_internals.COMMAND, "exec", cluster, shlex.join(words)])
