@@ -17,7 +17,9 @@ from typing import NoReturn
 
 import psutil
 
+from lockstep.cluster import ray_internals
 from lockstep.cluster.address import started_here
+from lockstep.cluster.processes import is_alive
 from lockstep.trainers import synced
 
 HOME = Path.home()
@@ -56,8 +58,6 @@ def prepare() -> None:
 def save() -> None:
     """Have the jobs that run here save and end, before Ray is stopped under them."""
     if address := started_here():
-        from lockstep.cluster import ray_internals
-
         drivers = []
         for host, pid, began in ray_internals.drivers(address):
             with suppress(psutil.Error):
@@ -66,20 +66,12 @@ def save() -> None:
                     driver.terminate()
                     drivers.append(driver)
         deadline = time.monotonic() + _SECONDS_TO_SAVE
-        while time.monotonic() < deadline and any(map(_is_running, drivers)):
+        while time.monotonic() < deadline and any(map(is_alive, drivers)):
             time.sleep(0.2)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    return False
 
 
 def wait() -> None:
     """Hold `ray up` back until the hosts that the configuration lists have joined, or cannot."""
-    from lockstep.cluster import ray_internals
-
     address, hosts = started_here(), _configuration()["provider"]["worker_ips"]
     assert address
     began = time.monotonic()

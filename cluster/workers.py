@@ -14,7 +14,7 @@ import ray
 from lockstep.cluster import mailbox as mail
 from lockstep.cluster import nodes, ray_internals
 from lockstep.cluster.fit_thread import FitThread
-from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_ranks
+from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_hosts
 from lockstep.cluster.lookout import Lookout, WorkersLost
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
@@ -72,7 +72,8 @@ class Workers:
             writer.drain()  # A checkpoint is written out of Ray's memory, so Ray must outlast the write.
 
     def _follow(self, writer: Writer, limit: float, pipeline: Pipeline | None) -> Any:
-        watch = Watch(self.placement.workers, limit, time.monotonic())
+        are_here = self._ranks.keys() == {nodes.own_id()}
+        watch = Watch(self.placement.workers, limit, time.monotonic(), None if are_here else self._hosts)
         results: list[Any] = []
         stop_sent = is_stepping = False
         while len(results) < self.placement.workers:
@@ -155,14 +156,17 @@ class Workers:
         with suppress(ray.exceptions.RayError):
             ray.kill(self._mailbox)
 
+    @property
+    def _hosts(self) -> dict[int, str]:
+        return {rank: hello.address for rank, hello in self._hellos.items()}
+
     def _store(self) -> tuple[str, int] | str:
         first = self._hellos[0]
         assert first.store
         if any(hello.node != first.node for hello in self._hellos.values()):
             return first.store
         # torch's TCP store would ask DNS for the name of each address, even of loopback.
-        [raylet_socket] = [node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == first.node]
-        return f"{os.path.dirname(raylet_socket)}/lockstep-{uuid.uuid4().hex}"
+        return f"{ray_internals.socket_folder(first.node)}/lockstep-{uuid.uuid4().hex}"
 
     def _await_hellos(self, writer: Writer, limit: float) -> bool:
         deadline = time.monotonic() + limit
@@ -177,8 +181,7 @@ class Workers:
             self._ranks = {}
             for rank, hello in sorted(self._hellos.items()):
                 self._ranks.setdefault(hello.node, []).append(rank)
-            hosts = [f"{format_ranks(ranks)} on {self._hellos[ranks[0]].address}" for ranks in self._ranks.values()]
-            self._log(f"The workers are up: {'; '.join(hosts)}.")
+            self._log(f"The workers are up: {'; '.join(format_hosts(self._hosts))}.")
         return True
 
     def _letters(self) -> Iterator[Any]:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from lockstep.datasets import retries
@@ -15,6 +15,10 @@ from lockstep.trainers.storage import Folder, writing
 NAME = ".lock"
 _RENEW_SECONDS = 2.0
 _LEASE_SECONDS = 15.0
+
+
+class InUse(Refused):
+    """Another start holds the lock."""
 
 
 class Lock:
@@ -37,6 +41,12 @@ class Lock:
                 return not _try_flock(file.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
+
+    def status(self, recorded: Callable[[], str]) -> str:
+        """Of the run or the sweep. `recorded` is read second, or a start that ended between would pass for killed."""
+        if self.is_held():
+            return "running"
+        return "killed" if (status := recorded()) == "running" else status
 
     def check(self) -> None:
         """Raise if a lease ran out, during a long pause, and another start has taken it."""
@@ -105,8 +115,8 @@ class Lock:
             return "", 0.0
         return holder, float(renewed or 0)
 
-    def _in_use(self) -> Refused:
-        return Refused(f"{self._folder} is in use: another start is running there. Stop it, or use another dir.")
+    def _in_use(self) -> InUse:
+        return InUse(f"{self._folder} is in use: another start is running there. Stop it, or use another dir.")
 
 
 def _try_flock(descriptor: int, kind: int) -> bool:
