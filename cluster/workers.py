@@ -13,6 +13,7 @@ import ray
 
 from lockstep.cluster import mailbox as mail
 from lockstep.cluster import nodes, ray_internals
+from lockstep.cluster.assembly import Assembly
 from lockstep.cluster.fit_thread import FitThread
 from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_hosts
 from lockstep.cluster.lookout import Lookout, WorkersLost
@@ -61,7 +62,7 @@ class Workers:
 
     def run(self, job: ray.ObjectRef, writer: Writer, lookout: Lookout, limit: float, pipeline: Pipeline | None) -> Any:
         """Run a `Job` to its end, handing its events to the writer. None means that it was stopped."""
-        self.saved_step, self._lookout = 0, lookout
+        self.saved_step, self._lookout, self._assembly = 0, lookout, Assembly()
         if not self._await_hellos(writer, max(limit, _LEAST_SECONDS_TO_START)):
             return None
         self._busy = True
@@ -115,13 +116,15 @@ class Workers:
             if letter.rank == 0:
                 writer.display.say(letter.line)
             return False
-        writer.send(letter)
-        if isinstance(letter, Snapshot):
-            self.saved_step = letter.standing.step
-        if isinstance(letter, Snapshot | Predicted):
-            writer.when_saved(partial(self._confirm_saved, letter.rank))
-        elif isinstance(letter, Asked):
-            self._order(mail.Answer(writer.answer()))
+        for event in self._assembly.add(letter):
+            writer.send(event)
+            if isinstance(event, Snapshot):
+                self.saved_step = event.standing.step
+                writer.when_saved(partial(self._confirm_saved, None if event.ranks > 1 else 0))
+            elif isinstance(event, Predicted):
+                writer.when_saved(partial(self._confirm_saved, event.rank))
+            elif isinstance(event, Asked):
+                self._order(mail.Answer(writer.answer()))
         return True
 
     def _await_checkpoint(self, writer: Writer, latest: float) -> None:
@@ -252,7 +255,7 @@ class Workers:
         how = "Ray killed it because its node ran out of memory" if out_of_memory else "it crashed or was killed"
         return WorkersLost(f"the worker of rank {rank} died: {how}.")
 
-    def _confirm_saved(self, rank: int) -> None:
+    def _confirm_saved(self, rank: int | None) -> None:
         if ray.is_initialized():  # Otherwise the call would start a new Ray.
             self._order(mail.SAVED, rank)
 

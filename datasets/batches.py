@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from lockstep.datasets import parcels, ragged, rows
+from lockstep.datasets import card, ragged, rows
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.resident import Gathered
 
@@ -27,7 +27,8 @@ def cut_up(gathered: Gathered, sizes: list[int], pads: Pads, device: torch.devic
     for name, column in gathered.items():
         if isinstance(column, torch.Tensor) and (name not in pads or column.ndim == 1):
             # Detached, so that autograd does not tie the parts together when a step writes into one.
-            columns[name] = [part.detach() for part in column.to(device, non_blocking=True).split_with_sizes(sizes)]
+            moved = card.copy_ahead(column, device) if device.type == "cuda" else column
+            columns[name] = [part.detach() for part in moved.split_with_sizes(sizes)]
         elif isinstance(column, torch.Tensor) or ragged.is_ragged(column):
             arrays = list(column.numpy()) if isinstance(column, torch.Tensor) else ragged.split(*ragged.parts(column))
             stacked = [to_device(_stack(name, arrays[start:stop], pads, gathered), device) for start, stop in spans]
@@ -67,9 +68,7 @@ def to_device(value: Any, device: torch.device) -> Any:
     """Any structure, with its tensors moved."""
     if isinstance(value, torch.Tensor):
         if device.type == "cuda":
-            return (_pinned(value) if value.is_cpu and value.layout == torch.strided else value).to(
-                device, non_blocking=True
-            )
+            return card.copy_ahead(value, device)
         # BLAS rounds by the layout of its inputs, which must not depend on the process that made them.
         if value.layout == torch.strided and (value.data_ptr() % 64 or not value.is_contiguous()):
             return value.clone(memory_format=torch.contiguous_format)
@@ -126,16 +125,6 @@ def pad_value(name: str, dtype: np.dtype, given: float | None) -> float:
     if dtype.kind not in "fc" and np.array(given).astype(dtype) != given:
         raise Refused(f"Column {name!r} holds {dtype}, and cannot be padded with {given}.")
     return given
-
-
-def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_contiguous() and tensor.is_pinned():
-        return tensor
-    # Tensor.pin_memory would wake every thread of torch's pool for the copy, on cores that are making batches.
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    if tensor.numel():
-        parcels.raw(pinned)[:] = parcels.raw(tensor)
-    return pinned
 
 
 def _stack(name: str, arrays: list[np.ndarray], pads: Pads, taken: Iterable[str]) -> dict[str, torch.Tensor]:

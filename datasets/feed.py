@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from lockstep.datasets import batches, live, scanning, spreading
+from lockstep.datasets.card import OnCard
 from lockstep.datasets.columns import Block
 from lockstep.datasets.forks import Forks
 from lockstep.datasets.order import Cut, Order, cut, dealt, share
@@ -132,16 +134,36 @@ class Feed:
         self._padding = split.padding or next(map(batches.describe_padding, sorted(sequences)), None)
         if resident and not self._padding:
             self._padding = batches.own_padding(resident.blocks)
-        count = min(_GATHER_MICRO_BATCHES, _GATHER_BYTES // (split.source.row_bytes * seat.micro_batch))
-        self._per_gather = self._most_per_task = max(1, count)
-        if device.type == "cpu" and resident and len(resident.blocks) == 1:
-            self._per_gather = max(1, min(count, _CHEAP_GATHER_BYTES // (split.source.row_bytes * seat.micro_batch)))
+        self._on_card: OnCard | None = None
         self._spreader, self._per_task, self._work_gathers = None, 1, False
         if split.live.functions(split.name) or split.live.collate:
             self._work_gathers = bool(resident) and supply.processes.local  # Forks have the rows already.
             work = live.Work(split.live, self.pads, split.name, seed, resident if self._work_gathers else None)
             self._spreader = spreading.Spreader(work, supply.processes)
+        self.cut_into(seat.micro_batch)
+
+    def cut_into(self, micro_batch: int) -> None:
+        """Make micro-batches of so many rows from now on."""
+        self._seat, size = self._seat._replace(micro_batch=micro_batch), self._split.source.row_bytes * micro_batch
+        count = min(_GATHER_MICRO_BATCHES, _GATHER_BYTES // size)
+        self._per_gather = self._most_per_task = max(1, count)
+        if self._spreader:
             self._per_gather = 1  # They are put together by how long the functions take, and how much they give.
+        elif self._device.type == "cpu" and self._resident and len(self._resident.blocks) == 1:
+            self._per_gather = max(1, min(count, _CHEAP_GATHER_BYTES // size))
+
+    @property
+    def shapes_vary(self) -> bool:
+        """Whether two micro-batches of as many rows may differ in shape."""
+        return bool(self.pads or self._split.live.collate not in (None, default_collate))
+
+    def keep_on_card(self, room: int) -> int:
+        """Put the rows there if they are resident, need no function, and fit so many bytes. Gives those it took."""
+        needs = OnCard.needs(self._resident, self.pads) if self._resident and not self._spreader else {}
+        if not self._resident or not needs or sum(needs.values()) > room:
+            return 0
+        self._on_card = OnCard(self._resident, list(needs), self._device)
+        return sum(needs.values())
 
     def steps(self, order: Order, first: int, end: int) -> Generator[Share, None, None]:
         """This rank's share of the steps from `first` up to `end`."""
@@ -155,6 +177,7 @@ class Feed:
                 yield from part.micro_batches
 
     def close(self) -> None:
+        self._on_card = None
         if self._spreader:
             self._spreader.close()
 
@@ -201,7 +224,7 @@ class Feed:
         pin = self._device.type == "cuda" and not self._spreader
         for window in windows if self._resident else in_threads(self._load, windows, 1):
             for gather in self._together(window.gathers) if self._spreader else window.gathers:
-                rows, data = gather.draws % self._split.source.rows, self._resident or window.data
+                rows, data = gather.draws % self._split.source.rows, self._on_card or self._resident or window.data
                 rows = rows if window.rows is None else np.searchsorted(window.rows, rows)
                 columns = data.take(rows, pin) if data and len(rows) and not self._work_gathers else None
                 yield gather, window.epoch, columns, self._padding or window.padding

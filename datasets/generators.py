@@ -29,8 +29,13 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
     """Seed Python's, NumPy's and torch's global generators. Cheap enough for every micro-batch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_torch(seed, device)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """A CUDA graph holds no seed: each replay takes the one that was set before it."""
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 

@@ -25,18 +25,18 @@ class Resident:
         self.blocks, self.kinds = columns.make_alike(blocks)
         self._starts = np.cumsum([0, *map(columns.count_rows, blocks)])
         self.rows = int(self._starts[-1])
-        self._dtypes = {
+        self.dtypes = {
             name: torch.from_numpy(np.empty(0, column.dtype)).dtype
             for name, column in self.blocks[0].items()
             if isinstance(column, np.ndarray)
         }
 
-    def take(self, rows: np.ndarray, pin: bool = False) -> Gathered:
-        """A copy of the given rows."""
+    def take(self, rows: np.ndarray, pin: bool = False, names: Sequence[str] | None = None) -> Gathered:
+        """A copy of the given rows, in all columns or in those named."""
         groups = self._by_block(rows)
         return {
-            name: self._tensor(name, groups, len(rows), pin) if name in self._dtypes else self._array(name, groups)
-            for name in self.kinds
+            name: self._tensor(name, groups, len(rows), pin) if name in self.dtypes else self._array(name, groups)
+            for name in names or self.kinds
         }
 
     def _by_block(self, rows: np.ndarray) -> list[tuple[Block, np.ndarray, np.ndarray]]:
@@ -55,7 +55,7 @@ class Resident:
         self, name: str, groups: list[tuple[Block, np.ndarray, np.ndarray]], count: int, pin: bool
     ) -> torch.Tensor:
         # torch allocates, because BLAS rounds differently for differently aligned inputs.
-        tensor = torch.empty((count, *self.blocks[0][name].shape[1:]), dtype=self._dtypes[name], pin_memory=pin)
+        tensor = torch.empty((count, *self.blocks[0][name].shape[1:]), dtype=self.dtypes[name], pin_memory=pin)
         out = tensor.numpy()
         for block, rows, places in groups:
             if len(self.blocks) == 1:

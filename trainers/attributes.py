@@ -1,9 +1,12 @@
 """The objects on a Trainer that have state of their own."""
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+
+from lockstep.trainers.pieces import Pieces
 
 
 def stateful(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -13,14 +16,20 @@ def stateful(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 def placed_like(saved: Any, fresh: Any, device: torch.device) -> Any:
     """A saved state with each tensor where a fresh object keeps it or, if that has none yet, on the device."""
-    if isinstance(saved, torch.Tensor):
-        return saved.to(fresh.device if isinstance(fresh, torch.Tensor) else device)
+    return matched(saved, fresh, lambda tensor, twin: tensor.to(getattr(twin, "device", device)))
+
+
+def matched(saved: Any, fresh: Any, convert: Callable[[Any, torch.Tensor | None], Any]) -> Any:
+    """A saved state with each tensor converted, given the one in its place in a fresh state."""
+    if isinstance(saved, torch.Tensor | Pieces):
+        return convert(saved, fresh if isinstance(fresh, torch.Tensor) else None)
     if type(saved) is dict:
         twins = fresh if isinstance(fresh, Mapping) else {}
-        return {key: placed_like(value, twins.get(key), device) for key, value in saved.items()}
-    if isinstance(saved, list | tuple):
-        twins = dict(enumerate(fresh)) if isinstance(fresh, list | tuple) else {}
-        return type(saved)(placed_like(value, twins.get(i), device) for i, value in enumerate(saved))
+        return {key: matched(value, twins.get(key), convert) for key, value in saved.items()}
+    if isinstance(saved, list | tuple | deque):
+        twins = dict(enumerate(fresh)) if isinstance(fresh, list | tuple | deque) else {}
+        values = [matched(value, twins.get(i), convert) for i, value in enumerate(saved)]
+        return deque(values, saved.maxlen) if isinstance(saved, deque) else type(saved)(values)
     return saved
 
 

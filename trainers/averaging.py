@@ -1,5 +1,6 @@
 """A moving average of the weights, which evaluations use and checkpoints hold as the model."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,8 @@ class Average:
     """Of trained parameters and norm statistics. An update weighs `decay` times the next, and the start nothing."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self._decay, self._updates = decay, 0
+        self._decay = decay
+        self._updates: int | torch.Tensor = 0
         named = model.named_parameters(remove_duplicate=False)
         self._named: dict[str, torch.Tensor] = {plain_name(name): p for name, p in named if p.requires_grad}
         saved = model.state_dict()
@@ -25,10 +27,16 @@ class Average:
         self._means = [p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in self._trained]
 
     @torch.no_grad()
-    def update(self) -> None:
-        self._updates += 1
-        if self._means:
-            now = [parameter.to(mean.dtype) for parameter, mean in zip(self._trained, self._means, strict=True)]
+    def update(self, updated: bool | torch.Tensor) -> None:
+        """With a tensor, only the card knows whether there was an update, and so keeps the count."""
+        now = [parameter.to(mean.dtype) for parameter, mean in zip(self._trained, self._means, strict=True)]
+        self._updates += updated.double() if isinstance(updated, torch.Tensor) else 1
+        if isinstance(self._updates, torch.Tensor):
+            weight = ((self._decay - 1) / (self._updates * math.log(self._decay)).expm1()) * updated
+            weights = {dtype: weight.nan_to_num().to(dtype) for dtype in {mean.dtype for mean in self._means}}
+            for mean, value in zip(self._means, now, strict=True):
+                mean.lerp_(value, weights[mean.dtype])
+        elif self._means:
             torch._foreach_lerp_(self._means, now, (1 - self._decay) / (1 - self._decay**self._updates))
 
     @contextmanager
@@ -49,7 +57,7 @@ class Average:
         """With `weights`, the whole state. Those lose digits only in a model of half precision."""
         means = dict(zip(self._trained, self._means, strict=True))
         exact = {name: means[p] for name, p in self._named.items() if means[p].dtype != p.dtype}
-        return {"updates": self._updates, "trained": self._named, "exact": exact}
+        return {"updates": int(self._updates), "trained": self._named, "exact": exact}
 
     def restore(self, state: dict[str, Any]) -> None:
         """From a whole checkpoint, which need not have an average."""

@@ -4,6 +4,8 @@ import dataclasses
 import json
 import re
 import zlib
+from functools import reduce
+from operator import xor
 from typing import Any
 
 import numpy as np
@@ -75,7 +77,7 @@ class Checkpoint:
     @property
     def checksum(self) -> int:
         """Of the weights."""
-        return int(self._manifest["files"]["model.safetensors"]["crc32"])
+        return reduce(xor, (int(f["crc32"]) for name, f in self._manifest["files"].items() if name.startswith("model")))
 
     @property
     def size(self) -> int:

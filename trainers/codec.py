@@ -1,10 +1,11 @@
 """State as JSON and safetensors, so that loading it runs no code."""
 
 import json
-from collections import Counter, deque
+import warnings
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -12,27 +13,40 @@ import torch
 from torch import Tensor
 
 from lockstep.datasets.errors import Refused
+from lockstep.trainers.pieces import Pieces, is_spread, local
 
 MODEL, TENSORS, TREE = "model.safetensors", "state.safetensors", "state.json"
 _SMALL_BYTES = 1 << 20
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def pack(state: Mapping[str, Any], spent: Mapping[str, np.ndarray] = {}) -> dict[str, np.ndarray]:
+class Part(NamedTuple):
+    """Whose files, of how many ranks that each hold some rows of the weights."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def file(self, name: str) -> str:
+        return name if self.ranks == 1 else name.replace(".", f"-{self.rank + 1:05d}-of-{self.ranks:05d}.")
+
+
+WHOLE = Part()
+
+
+def pack(state: Mapping[str, Any], spent: Mapping[str, np.ndarray] = {}, part: Part = WHOLE) -> dict[str, np.ndarray]:
     """The files of a state, as bytes. Tied weights are stored under each name, so that a plain model loads them.
 
     It overwrites those of the `spent` files that have the right size.
     """
-    tree, tensors = _sorted_out(state)
+    tree, tensors = _sorted_out(state, part)
     files = {name: _safetensors(own, spent.get(name)) for name, own in tensors.items()}
-    return files | {TREE: np.frombuffer(json.dumps(tree).encode(), np.uint8)}
+    return files if part.rank else files | {TREE: np.frombuffer(json.dumps(tree).encode(), np.uint8)}
 
 
-def sizes(state: Mapping[str, Any]) -> dict[str, int]:
+def sizes(state: Mapping[str, Any], part: Part = WHOLE) -> dict[str, int]:
     """Of the files of tensors that `pack` would give."""
-    return {
-        name: len(_head(own)[0]) + sum(t.nbytes for t in own.values()) for name, own in _sorted_out(state)[1].items()
-    }
+    files = _sorted_out(state, part)[1]
+    return {name: len(_head(own)[0]) + sum(t.nbytes for t in own.values()) for name, own in files.items()}
 
 
 def check(state: Mapping[str, Any]) -> None:
@@ -43,19 +57,22 @@ def check(state: Mapping[str, Any]) -> None:
         _dtype_name(tensor.dtype)
 
 
-def unpack(files: Mapping[str, bytes]) -> dict[str, Any]:
-    """The state that `pack` was given."""
-    state: dict[str, Any] = _decode(json.loads(files[TREE]), safetensors.torch.load(files[TENSORS]))
-    state["model"] = safetensors.torch.load(files[MODEL]) | state["model"]
+def unpack(files: Mapping[str, Any], in_place: bool = False) -> dict[str, Any]:
+    """The state that `pack` was given. With `in_place`, its tensors are views of the files, or `Pieces` of those."""
+    tree = json.loads(bytes(files[TREE]))
+    load = partial(_load, files.__getitem__, dict(tree["dict"]).get("ranks", 1), in_place)
+    state: dict[str, Any] = _decode(tree, load(TENSORS))
+    state["model"] = load(MODEL) | state["model"]
     return state
 
 
 def unpack_parts(read: Callable[[str], bytes], *keys: str) -> dict[str, Any]:
     """The model and some other parts of a state. The optimizer's large file is read only if they need it."""
     tree = dict(json.loads(read(TREE))["dict"])
-    tensors = _Lazy(cache(lambda: safetensors.torch.load(read(TENSORS))))
+    load = cache(partial(_load, read, tree.get("ranks", 1), False))
+    tensors = _Lazy(partial(load, TENSORS))
     state = {key: _decode(tree[key], tensors) for key in ("model", *keys) if key in tree}
-    return state | {"model": dict(sorted(safetensors.torch.load(read(MODEL)).items())) | state["model"]}
+    return state | {"model": dict(sorted(load(MODEL).items())) | state["model"]}
 
 
 def can_hold(value: Any) -> bool:
@@ -88,12 +105,51 @@ class _Lazy(dict[str, Tensor]):
         return self._load()[name]
 
 
-def _sorted_out(state: Mapping[str, Any]) -> tuple[Any, dict[str, dict[str, Tensor]]]:
-    """The tree, and the tensors of each file."""
+def _load(read: Callable[[str], Any], ranks: int, in_place: bool, name: str) -> dict[str, Any]:
+    parts = defaultdict(list)
+    for rank in range(ranks):
+        data = read(Part(rank, ranks).file(name))
+        for key, tensor in (_views(data) if in_place else safetensors.torch.load(bytes(data))).items():
+            parts[key].append(tensor)
+    join = Pieces if in_place else torch.cat
+    return {key: own[0] if len(own) == 1 else join(own) for key, own in parts.items()}
+
+
+def _views(data: Any) -> dict[str, Tensor]:
+    """The library would copy all of a file, of which a rank wants a few rows."""
+    start = 8 + int.from_bytes(bytes(data[:8]), "little")
+    header = json.loads(bytes(data[8:start]))
+    del header["__metadata__"]
+    with warnings.catch_warnings(action="ignore"):  # That it is not writable.
+        body = torch.frombuffer(data, dtype=torch.uint8)[start:]
+    return {
+        name: body[slice(*entry["data_offsets"])].view(_dtype_of(entry["dtype"])).view(entry["shape"])
+        for name, entry in header.items()
+    }
+
+
+@cache
+def _dtype_of(name: str) -> torch.dtype:
+    head = json.dumps({"": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return safetensors.torch.load(len(head).to_bytes(8, "little") + head)[""].dtype
+
+
+def _sorted_out(state: Mapping[str, Any], part: Part) -> tuple[Any, dict[str, dict[str, Tensor]]]:
+    """The tree, and the tensors of each file. Those that are not spread over the ranks are rank 0's to write."""
     model = {name: value for name, value in state["model"].items() if isinstance(value, Tensor)}
     extra = {name: value for name, value in state["model"].items() if name not in model}
     others: dict[str, Tensor] = {}
-    return _encode({**state, "model": extra}, "state", others), {MODEL: model, TENSORS: others}
+    tree = _encode({**state, "model": extra} | ({"ranks": part.ranks} if part.ranks > 1 else {}), "state", others)
+    files: dict[str, dict[str, Any]] = {}
+    for file, tensors in ((MODEL, model), (TENSORS, others)):
+        own = files[part.file(file)] = {}
+        tensor: Any
+        for name, tensor in tensors.items():
+            if is_spread(tensor) and not tensor.placements[0].is_shard(0):
+                tensor = tensor.full_tensor()
+            if is_spread(tensor) or not part.rank:
+                own[name] = local(tensor)
+    return tree, files
 
 
 def _head(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, Any]]:
@@ -117,7 +173,9 @@ def _safetensors(tensors: Mapping[str, Tensor], spent: np.ndarray | None = None)
     body = torch.from_numpy(file)[start:]
     for name, tensor in tensors.items():
         first, last = header[name]["data_offsets"]
-        body[first:last].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        body[first:last].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach(), non_blocking=True)
+    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
     return file
 
 
@@ -135,7 +193,7 @@ def _encode(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
         return [_encode(item, f"{where}[{i}]", tensors) for i, item in enumerate(items)]
 
     if isinstance(value, Tensor) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"):
-        name = str(len(tensors))
+        name = where if isinstance(value, Tensor) and is_spread(value) else str(len(tensors))  # The same on all ranks.
         tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         return {"tensor" if isinstance(value, Tensor) else "array" if isinstance(value, np.ndarray) else "scalar": name}
     if value is None or isinstance(value, bool | int | float | str):
@@ -168,7 +226,7 @@ def _decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
         case "tensor":
             return tensors[body]
         case "array":
-            return tensors[body].numpy()
+            return tensors[body].numpy().copy()
         case "scalar":
             return tensors[body].numpy()[()]
         case "dict":

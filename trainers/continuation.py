@@ -17,7 +17,7 @@ def rewrites(old: Record, new: Record, defaults: Mapping[str, Any], *, not_short
         *_FREE,
         *["train_for"] * not_shorter,
         *["monitor"] * (not evaluated),
-        *["micro_batch"] * (new.fields["micro_batch"] is None),
+        *["micro_batch"] * (new.fields["micro_batch"] in (None, "auto")),
     }
     before = {name: defaults[name] for name in new.fields if name in defaults} | old.fields
     lines = [
@@ -42,14 +42,17 @@ def changed_code(old: Record, new: Record) -> list[str]:
 
 
 def choose_micro_batch(
-    batch_size: int, given: int | None, recorded: int | None, workers: int
+    batch_size: int, given: int | str | None, recorded: int | None, workers: int
 ) -> tuple[int, str | None]:
-    """The micro-batch for this start, and anything that the user should know about it."""
+    """The micro-batch for this start, and anything that the user should know about it.
+
+    For "auto" with none recorded, it is the largest that the workers are to try.
+    """
     if workers > batch_size:
         raise Refused(
             f"batch_size={batch_size} cannot be split over {workers} workers. Raise batch_size or lower workers."
         )
-    even = -(-batch_size // workers)
+    even, given = -(-batch_size // workers), given if isinstance(given, int) else None
     chosen = given or recorded or even
     count = count_cuts(batch_size, chosen)
     if count >= workers:

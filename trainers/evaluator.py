@@ -86,13 +86,16 @@ class Evaluator:
     def _pass_over(self, split: str, sums: means.Sums, pool: Pool, watcher: Watcher | None, most: int | None) -> bool:
         """Says whether it came to the end. A micro-batch has the same random numbers at every evaluation."""
         gathering.sharers.set(None if self._in_batches else gathering.NeedsWholeBatches())
-        with closing(self._feeds[split].once(self._trainer.batch_size if self._in_batches else None)) as micro_batches:
-            for micro_batch in islice(micro_batches, most):
+        own = self._feeds[split].once(self._trainer.batch_size if self._in_batches else None)
+        with closing(own), closing(self._network.evenly(islice(own, most))) as micro_batches:
+            for micro_batch in micro_batches:
                 if self._stop_requested():
                     return False
                 seed_all(derive(self._trainer.seed, f"evaluate {split}", micro_batch.number), self._group.device)
                 seen: dict[str, Any] = {}
                 for prefix, outputs in self._outputs(micro_batch):
+                    if not micro_batch.rows:
+                        continue
                     means.add_outputs(sums, outputs, micro_batch.rows, "eval_step", prefix)
                     pool.add(outputs, prefix)
                     if micro_batch.padding:
@@ -100,7 +103,7 @@ class Evaluator:
                     if watcher:
                         seen |= {prefix + name: value for name, value in outputs.items()}
                 self._network.put_buffers_back()
-                if watcher:
+                if watcher and micro_batch.rows:
                     watcher(split, micro_batch.columns, seen)
         return True
 

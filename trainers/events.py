@@ -21,6 +21,7 @@ class Started:
 
     pads: dict[str, float | None]
     """The columns that are padded, which only reading the data may show."""
+    micro_batch: int
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class Snapshot:
     files: Mapping[str, np.ndarray | Delivered]
     """The bytes of each, in a form that Ray passes on without copying."""
     rank: int = 0
+    ranks: int = 1
+    """How many ranks send one for this checkpoint, each with its own files."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ Event = Started | Advanced | Logged | Measured | Profiled | Shown | Snapshot | P
 
 
 class Link(Protocol):
-    """A worker's way to the run directory. In training, only rank 0 sends."""
+    """A worker's way to the run directory. In training only rank 0 sends, but for shards."""
 
     def send(self, event: Event) -> None:
         """Hand over an event, in order and without waiting."""

@@ -100,6 +100,12 @@ class Group:
             dist.all_gather_object(values, value, self._members)
         return values
 
+    def broadcast_object(self, value: Any) -> Any:
+        """Rank 0's value. It may hold objects of a script's own classes."""
+        self.meetings += 1
+        dist.broadcast_object_list(box := [b"" if self.rank else cloudpickle.dumps(value)], 0, self._members)
+        return cloudpickle.loads(box[0])
+
     def gather_on_first(self, value: Any) -> list[Any]:
         """On rank 0, every rank's value. It may hold objects of a script's own classes."""
         if self.size == 1:
@@ -108,6 +114,11 @@ class Group:
         others: list[Any] | None = None if self.rank else [None] * self.size
         dist.gather_object(cloudpickle.dumps(value) if self.rank else b"", others, 0, self._members)
         return [value, *map(cloudpickle.loads, others[1:])] if others else []
+
+    def say(self, line: str) -> None:
+        """Print it once."""
+        if self.rank == 0:
+            print(line, flush=True)
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is set on any rank."""

@@ -21,9 +21,10 @@ from lockstep.datasets.tables import plain_array
 from lockstep.trainers.evaluator import Evaluator
 from lockstep.trainers.events import Predicted
 from lockstep.trainers.network import Network
+from lockstep.trainers.options import Options
 from lockstep.trainers.pools import joined
 from lockstep.trainers.tasks import Rank
-from lockstep.trainers.trainer import Progress
+from lockstep.trainers.trainer import Progress, pass_rows
 
 PART_BYTES, PART_ROWS = 16 << 20, 1 << 17
 
@@ -32,11 +33,12 @@ PART_BYTES, PART_ROWS = 16 << 20, 1 << 17
 class _Inference:
     state: dict[str, Any]
     progress: Progress
+    options: Options
 
     @contextmanager
     def ready(self, rank: Rank) -> Iterator[tuple[Network, dict[str, Feed]]]:
-        with rank.working(self.progress) as feeds:
-            network = Network.trained(rank.trainer, rank.group, self.state)
+        with rank.working(self.progress, self.options) as feeds:
+            network = Network.trained(rank.trainer, rank.group, self.state, self.options.shard)
             rank.trainer._sealed = True
             with network.evaluating():
                 yield network, feeds
@@ -56,11 +58,14 @@ class Prediction(_Inference):
     def run(self, rank: Rank) -> bool:
         """Send this rank's predictions in parts, with one at most waiting to be written."""
         [(name, split)], trainer = rank.splits.items(), rank.trainer
-        assert trainer.micro_batch
-        with self.ready(rank) as (network, feeds), closing(feeds[name].once()) as micro_batches:
+        with (
+            self.ready(rank) as (network, feeds),
+            closing(feeds[name].once()) as own,
+            closing(network.evenly(own)) as micro_batches,
+        ):
             while part := _next_part(network, micro_batches, rank.group.device):
                 number, table = part
-                [first] = cut(split.source.rows, trainer.micro_batch, range(number, number + 1))
+                [first] = cut(split.source.rows, pass_rows(trainer), range(number, number + 1))
                 rank.link.wait_until_saved()
                 rank.link.send(Predicted(rank.group.rank, first.start, table))
         rank.link.wait_until_saved()
@@ -75,8 +80,11 @@ def _next_part(
     first, rows, size = 0, 0, 0
     for micro_batch in micro_batches:
         seed_all(derive(network.trainer.seed, "predict", micro_batch.number), device)
-        outputs = _checked(network.call("predict_step", micro_batch.columns), micro_batch.rows)
+        outputs = network.call("predict_step", micro_batch.columns)
         network.put_buffers_back()
+        if not micro_batch.rows:
+            continue
+        outputs = _checked(outputs, micro_batch.rows)
         if not columns:
             first, columns = micro_batch.number, {name: [] for name in outputs}
         if outputs.keys() != columns.keys():

@@ -1,6 +1,7 @@
 """A network in training, and its state as a checkpoint holds it."""
 
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from lockstep.datasets.errors import Refused, RunFailed
 from lockstep.datasets.generators import seed_all
 from lockstep.datasets.seeds import derive
 from lockstep.trainers import codec
+from lockstep.trainers.attributes import matched
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.group import Group
 from lockstep.trainers.network import Network
+from lockstep.trainers.pieces import is_spread, local
 from lockstep.trainers.trainer import Trainer, overrides
 from lockstep.trainers.updater import Updater
 from lockstep.trainers.weights import load_weights, plain_name
@@ -25,18 +28,19 @@ class Diverged(RunFailed):
 class Learner(Network):
     """Built alike on every rank."""
 
-    def __init__(self, trainer: Trainer, group: Group, initial: Mapping[str, Any] | None) -> None:
+    def __init__(self, trainer: Trainer, group: Group, initial: Mapping[str, Any] | None, shard: bool = False) -> None:
         """`initial` has the state of `init_from`."""
-        super().__init__(trainer, group)
+        super().__init__(trainer, group, shard)
         if initial is not None:
             self._start_from(initial)
+        self._shard()
         self._build_updaters()
         loose = (initial or {}).get("loose_parameters", [])
         if [saved.shape for saved in loose] == [parameter.shape for parameter in self._loose]:
             for parameter, saved in zip(self._loose, loose, strict=True):
                 parameter.detach().copy_(saved)
         if group.size > 1:
-            for tensor in (*self.parameters, *self.modules.buffers()):
+            for tensor in filterfalse(is_spread, (*self.parameters, *self.modules.buffers())):
                 flat = tensor.detach().reshape(-1).clone()
                 group.broadcast(flat)
                 tensor.detach().copy_(flat.view_as(tensor))
@@ -48,20 +52,18 @@ class Learner(Network):
         self._shapes = {name: tensor.shape for name, tensor in weights.items()}
         # Masks and running extremes are not finite by design. A NaN among the parameters never is.
         self._exempt = {
-            name
-            for name, tensor in weights.items()
-            if not _is_finite(tensor) and not (isinstance(tensor, nn.Parameter) and tensor.isnan().any())
+            name for name, tensor in weights.items() if not _is_finite(tensor) and not _has_nan_parameter(tensor)
         }
         codec.check(self._state())
 
-    def after_update(self, step: int) -> None:
+    def after_update(self, step: int, updated: bool | Tensor = True) -> None:
         """What follows the update of the weights in this step."""
         if self._has_after_update:
             seed_all(derive(self.trainer.seed, "after_update", step), self._group.device)
             with torch.no_grad():
                 self.trainer.after_update(self.model)
         if self.average:
-            self.average.update()
+            self.average.update(updated)
 
     def check_shapes(self) -> None:
         """Refuse a model that a fresh one could not be loaded from, and that workers could not keep alike."""
@@ -73,15 +75,17 @@ class Learner(Network):
                 ) from None
 
     def divergence(self) -> Diverged | None:
-        """The error to raise if a weight is no longer finite."""
-        for name, tensor in self._weights().items():
-            is_parameter = isinstance(tensor, nn.Parameter)
-            if (is_parameter and tensor.isnan().any()) if name in self._exempt else not _is_finite(tensor):
-                return Diverged(
-                    f"{name} is no longer finite at step {self.trainer.progress.step}, so nothing was saved. "
-                    "Lower lr, or set clip or rollbacks."
-                )
-        return None
+        """The error to raise if a weight is no longer finite. With shards, every rank must ask."""
+        weights = self._weights().items()
+        bad = [name for name, t in weights if (_has_nan_parameter(t) if name in self._exempt else not _is_finite(t))]
+        if self.shards:
+            bad = [name for names in self._group.gather(bad) for name in names]
+        if not bad:
+            return None
+        return Diverged(
+            f"{bad[0]} is no longer finite at step {self.trainer.progress.step}, so nothing was saved. "
+            "Lower lr, or set clip or rollbacks."
+        )
 
     def state(self) -> dict[str, Any]:
         """All that a checkpoint holds of it."""
@@ -89,6 +93,19 @@ class Learner(Network):
         if divergence := self.divergence():
             raise divergence
         return self._state()
+
+    def unpack(self, files: Mapping[str, Any]) -> dict[str, Any]:
+        """The state in a checkpoint's files. Of a sharded model, it copies only this rank's rows."""
+        if not self.shards:
+            return codec.unpack(files)
+        state, fresh = codec.unpack(files, in_place=True), self._state()
+        fresh["average"] = dict.fromkeys(("trained", "exact"), fresh["model"])
+        pairs = (own.get("phases") or {None: own["updater"]} for own in (state, fresh))
+        for updater, saved, twin in zip(self.updaters, *(own.values() for own in pairs), strict=False):
+            moments, parameters = saved["optimizer"]["state"], dict(enumerate(updater.parameters))
+            twin["optimizer"] = {"state": {i: dict.fromkeys(own, parameters.get(i)) for i, own in moments.items()}}
+        placed: dict[str, Any] = matched(state, fresh, self.shards.place)
+        return placed
 
     def resume(self, state: dict[str, Any], total_steps: int) -> None:
         """Continue from a checkpoint that was written by a run of `total_steps` steps."""
@@ -149,6 +166,11 @@ class Learner(Network):
         return {name: value for name, value in named.items() if isinstance(value, Tensor)}
 
 
+def _has_nan_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and bool(local(tensor).isnan().any())
+
+
 def _is_finite(tensor: Tensor) -> bool:
+    tensor = local(tensor)
     # A sum is finite only if every term is, and takes far less time than a test of each.
     return not tensor.is_floating_point() or bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -14,7 +14,7 @@ import torch
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import Feed, Share
-from lockstep.trainers import codec
+from lockstep.trainers import codec, layout, memory, sizing
 from lockstep.trainers.checkpoints import name_at
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.evaluator import Evaluator, Verdict
@@ -23,13 +23,14 @@ from lockstep.trainers.hooks import Hooks
 from lockstep.trainers.learner import Diverged, Learner
 from lockstep.trainers.options import Options
 from lockstep.trainers.packer import LARGE_BYTES, Packer
+from lockstep.trainers.profiling import Profiler
 from lockstep.trainers.ranking import Metrics, Monitor
 from lockstep.trainers.replicas import Wishes
 from lockstep.trainers.reporter import Reporter
 from lockstep.trainers.standing import Standing
 from lockstep.trainers.stepper import Outcome, Stepper
 from lockstep.trainers.tasks import Rank
-from lockstep.trainers.trainer import Progress, plan
+from lockstep.trainers.trainer import Progress, pass_rows, plan
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,19 @@ class Resume:
     """A checkpoint to start from."""
 
     standing: Standing
-    files: dict[str, bytes]
+    files: dict[str, Any]
     is_fork: bool = False
     skip_to: int | None = None
     """After a divergence, the step to carry on with."""
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """The micro-batch of a run, which its workers may have found after its Trainer was sent to them."""
+
+    rows: int
+    searches: bool
+    """Whether they are to find the largest that fits, up to `rows`."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class Training:
 
     options: Options
     dir: str
+    cutting: Cutting
     resume: Resume | None
     initial: dict[str, Any] | None = None
     """The state of `init_from`."""
@@ -76,8 +87,17 @@ class Training:
         """Train to the end, and say what ended it. None means that a stop was requested, or that `goes_on`, which
         is asked at the start and after each evaluation, said no."""
         order, total = plan(rank.trainer, rank.splits["train"])
-        with rank.working(Progress(0, total, order)) as feeds, torch.enable_grad():
-            return Loop(self, rank, feeds).run(goes_on)
+        vars(rank.trainer)["micro_batch"] = self.cutting.rows
+        with rank.working(Progress(0, total, order), self.options) as feeds, torch.enable_grad():
+            loop = Loop(self, rank, feeds)
+            memory.keep_data_on_card(feeds, rank.group, self.options)
+            if self.cutting.searches:
+                rows = sizing.search(loop.learner, feeds["train"], rank.group, self.options)
+                vars(rank.trainer)["micro_batch"] = rows
+                rank.group.say(f"Chose micro_batch={rows}.")
+                for feed in feeds.values():
+                    feed.cut_into(rows)
+            return loop.run(goes_on)
 
 
 class Loop:
@@ -98,7 +118,7 @@ class Loop:
         monitor = trainer.monitor and Monitor.parse(trainer.monitor)
         self._monitor = monitor if monitor and monitor.split in feeds else None
 
-        self.learner = Learner(trainer, group, task.initial)
+        self.learner = Learner(trainer, group, task.initial, options.shard)
         if not self._monitor and any(updater.pacer.needs_monitor for updater in self.learner.updaters):
             raise Refused("A plateau schedule follows the value of monitor. Set monitor, and give its evaluation set.")
         self.hooks = Hooks(self.learner, group, task.dir)
@@ -109,25 +129,29 @@ class Loop:
         self.evaluator = Evaluator(self.learner, evaluated, group, rank.link.stop_requested)
         self._reporter = Reporter(self.learner, self.standing, self.hooks, group, rank.link)
         self._watches_steps = self.hooks.watch("after_step")
-        self._packer = Packer()
+        self._part = codec.Part(group.rank, group.size) if self.learner.shards else codec.WHOLE
+        self._saves = group.rank == self._part.rank
+        self._packer = Packer(group.device, self._part)
         is_large = sum(weight.nbytes for weight in self.learner.modules.parameters()) >= LARGE_BYTES
-        self._prepares_to_save = is_large and group.rank == 0
+        self._prepares_to_save = is_large and self._saves
         self.stopped = False
         trainer._sealed = True
 
     def run(self, goes_on: Callable[[], bool]) -> str | Rollback | None:
-        standing, stepper = self.standing, Stepper(self.learner, self._group)
+        standing, stepper = self.standing, self._stepper()
+        profiler = Profiler(None if self._group.rank else self._task.options.profile, self._link)
         try:
             self.begin()
             evaluated = True
-            with closing(self._feed.steps(self._order, standing.step, self._end)) as shares:
+            with closing(self._feed.steps(self._order, standing.step, self._end)) as shares, profiler:
                 while self.has_steps and (not evaluated or goes_on()):
-                    before = time.perf_counter()
-                    share = next(shares)
-                    now = time.perf_counter()
-                    outputs: dict[str, Any] | None = {} if self._watches_steps else None
-                    outcome = stepper.train(standing.step, share, self.wishes(now), outputs)
-                    evaluated = self.count(outcome, now, now - before, share, outputs)
+                    with profiler.step(standing.step):
+                        before = time.perf_counter()
+                        share = next(shares)
+                        now = time.perf_counter()
+                        outputs: dict[str, Any] | None = {} if self._watches_steps else None
+                        outcome = stepper.train(standing.step, share, self.wishes(now), outputs)
+                        evaluated = self.count(outcome, now, now - before, share, outputs)
         except Diverged as error:
             if len(standing.rollbacks) >= self._trainer.rollbacks:
                 raise
@@ -140,7 +164,7 @@ class Loop:
         if not standing.owes_evaluation:
             with self._reporter.meter.timing("evaluation"):
                 self._try_evaluating()
-        self._reporter.send(Started(dict(self._feed.pads)))
+        self._reporter.send(Started(dict(self._feed.pads), pass_rows(self._trainer)))
         self._reporter.measure(workers=self._group.size)
         self._reporter.call_hooks("before_training")
         self._reporter.report()
@@ -204,6 +228,16 @@ class Loop:
         self._reporter.measure()
         return self._ending()
 
+    def _stepper(self) -> Stepper:
+        learner, group = self.learner, self._group
+        if not self._task.options.compile:
+            return (layout.ChannelsLast if layout.helps(learner) else Stepper)(learner, group)
+        from lockstep.trainers.capturing import Captured, Compiled  # The compiler takes seconds to import.
+
+        if learner.parameters[0].is_cpu:
+            return Compiled(learner, group, self._feed.shapes_vary)
+        return Captured(learner, group, self._feed.shapes_vary, self._watches_steps)
+
     def _look_ahead(self) -> None:
         epoch = self._order.steps_per_epoch
         self._log_at, self._evaluate_at = self._due(self._log_every), self._evaluation_due()
@@ -244,7 +278,7 @@ class Loop:
             if self._ending():
                 reporter.log_training()
             for updater in self.learner.updaters:
-                updater.pacer.evaluated(verdict.metrics)
+                updater.evaluated(verdict.metrics)
             reporter.log(verdict.splits, is_evaluation=True)
         reporter.show(verdict.media)
         in_trouble = standing.skipped_in_a_row or any(updater.skips_in_a_row for updater in self.learner.updaters)
@@ -287,13 +321,13 @@ class Loop:
         standing, step = self.standing, self.standing.step
         unlogged = self._group.sum_totals(standing.unlogged)
         # Where a run goes back to, and from, must not depend on when it happened to save.
-        if self._group.rank == 0 and not (self._trainer.rollbacks and self.learner.divergence()):
+        if self._saves and not (self._trainer.rollbacks and self.learner.divergence()):
             self._link.wait_until_saved()
             marks: dict[str, Any] = {"is_permanent": self._is_permanent(step), "is_sound": is_sound}
             standing = dataclasses.replace(
                 standing, unlogged=unlogged, samples=self._order.samples_after(step), **marks
             )
-            self._link.send(Snapshot(standing, metrics, self._packer.pack(self._state())))
+            self._link.send(Snapshot(standing, metrics, self._packer.pack(self._state()), *self._part))
             if self.hooks.watch("after_checkpoint"):
                 self._link.wait_until_saved()
                 self._reporter.call_hooks("after_checkpoint", self._checkpoint_path())
@@ -310,7 +344,7 @@ class Loop:
         return f"{self._task.dir}/{name_at(self.standing.step)}"
 
     def _restore(self, resume: Resume) -> Standing:
-        state, standing = codec.unpack(resume.files), copy.deepcopy(resume.standing)
+        state, standing = self.learner.unpack(resume.files), copy.deepcopy(resume.standing)
         resume.files.clear()  # They would otherwise stay in memory for the whole run.
         if resume.is_fork:
             self.learner.fork(state, standing.step)

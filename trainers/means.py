@@ -128,7 +128,7 @@ def term_counts(loss: Terms, rows: int) -> list[Number]:
     return [as_number(t.count) if isinstance(t, Mean) else _pair(t, rows, "step", "loss")[1] for t in loss.terms]
 
 
-def share_of_loss(terms: Iterable[Any], divisors: Iterable[float], rows: int) -> Tensor | None:
+def share_of_loss(terms: Iterable[Any], divisors: Iterable[Number], rows: int) -> Tensor | None:
     """The sum of a micro-batch's totals of the loss's terms, each over its divisor. None if all are constants."""
     share = None
     for term, divisor in zip(terms, divisors, strict=True):
@@ -137,8 +137,15 @@ def share_of_loss(terms: Iterable[Any], divisors: Iterable[float], rows: int) ->
             factor = (term.weight if isinstance(term, Mean) else 1 if loss.ndim else rows) / divisor
             exact = torch.promote_types(loss.dtype, torch.float32)
             loss = loss.sum(dtype=exact) if loss.ndim else loss if loss.dtype == exact else loss.to(exact)
+            if isinstance(factor, Tensor):
+                loss, factor = loss * factor.to(exact), 1
             share = (loss if factor == 1 else loss * factor) if share is None else share.add(loss, alpha=factor)
     return share
+
+
+def as_divisor(count: Number) -> Number:
+    """So that a term which counted nothing adds nothing."""
+    return count.where(count > 0, math.inf) if isinstance(count, Tensor) else count or math.inf
 
 
 def refuse_bare_loss(outputs: Mapping[str, Any], padding: str) -> None:

@@ -1,24 +1,32 @@
 """What a Trainer builds on a worker: the model, its other modules, and whatever else has state."""
 
+import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from lockstep.datasets import generators
 from lockstep.datasets.errors import Refused
+from lockstep.datasets.feed import MicroBatch
+from lockstep.datasets.rows import copied
+from lockstep.datasets.seeds import derive
 from lockstep.trainers import gathering, layers, precision
 from lockstep.trainers.attributes import placed_like, stateful
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.buffers import Buffers
 from lockstep.trainers.group import Group
-from lockstep.trainers.trainer import Progress, Trainer, trainer_fields
+from lockstep.trainers.trainer import Progress, Trainer, overrides, trainer_fields
 from lockstep.trainers.updater import Updater, build_updaters
 from lockstep.trainers.weights import load_weights
+
+if TYPE_CHECKING:
+    from lockstep.trainers.sharding import Shards
 
 on_built: ContextVar[Callable[[nn.Module], None] | None] = ContextVar("on_built", default=None)
 """Is given the modules of each new network, before anything is done to them."""
@@ -38,20 +46,27 @@ def at_work(trainer: Trainer, progress: Progress, device: torch.device) -> Itera
 class Network:
     """The model and the Trainer's other modules, built alike on every rank."""
 
-    def __init__(self, trainer: Trainer, group: Group) -> None:
+    def __init__(self, trainer: Trainer, group: Group, shard: bool = False) -> None:
+        """With `shard`, the model stays off the device until `_shard` is called."""
         self.trainer, self._group = trainer, group
+        self._awaits_sharding = shard and group.size > 1
+        self.shards: Shards | None = None
         self.model = trainer.build_model()
         if not isinstance(self.model, nn.Module):
             raise Refused(f"build_model returned a {type(self.model).__name__}, not a torch.nn.Module.")
         layers.set_training(self.model)
         self.updaters: list[Updater] = []
         self.average: Average | None = None
+        self.augments = overrides(trainer, "augment_batch")
+        self._stand_ins: Mapping[str, Callable[..., Any]] = {}
+        self.interludes = 0
+        """How often an evaluation or a hook has had the model."""
         self._take_stock(on_built.get())
 
     @classmethod
-    def trained(cls, trainer: Trainer, group: Group, state: Mapping[str, Any]) -> "Network":
+    def trained(cls, trainer: Trainer, group: Group, state: Mapping[str, Any], shard: bool = False) -> "Network":
         """With a checkpoint's weights, to evaluate or predict. Optimizers take seconds to import, so few are built."""
-        network = cls(trainer, group)
+        network = cls(trainer, group, shard)
         if (
             state.get("loose_parameters")
             or state.get("trainer", {}).keys() - network.stateful.keys()
@@ -65,6 +80,7 @@ class Network:
             raise Refused(
                 f"A file of weights has only the model's, and self.{outside[0]} is trained too. Use a checkpoint."
             )
+        network._shard()
         return network
 
     @property
@@ -83,11 +99,41 @@ class Network:
         before = attributes["_progress"]
         attributes["_progress"] = Progress(step, before.total_steps, before.order)
 
+    def pass_seed(self, step: int, number: int, *phase: str) -> int:
+        """Of a micro-batch in training."""
+        return derive(self.trainer.seed, " ".join(("train", *phase)), step, number)
+
+    def begin_pass(self, step: int, number: int, columns: Any, *phase: str) -> Any:
+        """Seed the generators for a micro-batch in training, and give it as `step` is to get it."""
+        if self.augments:
+            generators.seed_all(self.pass_seed(step, number), self._group.device)
+            columns = self._method("augment_batch")(copied(columns) if phase else columns)
+            if columns is None:
+                raise Refused("augment_batch returned None. Return the batch.")
+        if phase or not self.augments:
+            generators.seed_all(self.pass_seed(step, number, *phase), self._group.device)
+        return columns
+
     def call(self, method: str, *arguments: Any) -> Any:
         """One forward pass: a method of the Trainer, given the model."""
         self._group.passes += 1
         with precision.autocast(self.trainer.precision, self._group.device):
-            return getattr(self.trainer, method)(self.model, *arguments)
+            if self.shards:
+                return self.shards.run(partial(self._method(method), self.model, *arguments))
+            return self._method(method)(self.model, *arguments)
+
+    def evenly(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
+        """These. A sharded model needs as many passes on each rank, so there may be more, whose `rows` are 0."""
+        yield from self.shards.evenly(micro_batches) if self.shards else micro_batches
+
+    @contextmanager
+    def standing_in(self, **methods: Callable[..., Any]) -> Iterator[None]:
+        """Within this, these run in place of the Trainer's methods of their names."""
+        before, self._stand_ins = self._stand_ins, methods
+        try:
+            yield
+        finally:
+            self._stand_ins = before
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -99,6 +145,7 @@ class Network:
     @contextmanager
     def untouched(self) -> Iterator[None]:
         """No gradients, and no lasting change to the buffers or to any module's mode."""
+        self.interludes += 1
         modes = [(module, module.training) for module in self.modules.modules()]
         for buffers in self.buffers:
             buffers.begin()
@@ -110,17 +157,49 @@ class Network:
             for module, training in modes:
                 module.training = training
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Training passes within this leave no gradient, and no change to what a checkpoint holds."""
+        plain = [part for part in self.stateful.values() if not isinstance(part, nn.Module)]
+        extra = [m for m in self.modules.modules() if type(m).get_extra_state is not nn.Module.get_extra_state]
+        states = [(part.load_state_dict, copy.deepcopy(part.state_dict())) for part in plain]
+        states += [(module.set_extra_state, copy.deepcopy(module.get_extra_state())) for module in extra]
+        for buffers in self.buffers:
+            buffers.begin()
+        self.drop_gradients()
+        try:
+            yield
+        finally:
+            self.drop_gradients()
+            self.put_buffers_back()
+            for load, state in states:
+                load(state)
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
     def put_buffers_back(self) -> None:
         """To what they were when the step or the evaluation began."""
         for buffers in self.buffers:
             buffers.put_back()
 
+    def _method(self, name: str) -> Callable[..., Any]:
+        return self._stand_ins.get(name) or getattr(self.trainer, name)
+
     @property
     def _has_phases(self) -> bool:
         return len(inspect.signature(self.trainer.step).parameters) > 2
 
+    def _shard(self) -> None:
+        if self._awaits_sharding:
+            from lockstep.trainers.sharding import Shards
+
+            self.shards, self._awaits_sharding = Shards(self.modules, self._group), False
+            self._take_stock()
+
     def _build_updaters(self) -> None:
-        self.updaters = build_updaters(self.trainer, self.model, self._group.device)
+        self.updaters = build_updaters(self.trainer, self.model, self._group.device, self.shards)
         if self.updaters[0].phase is not None and not self._has_phases:
             raise Refused("build_optimizer returned a dict, so step needs to be step(self, model, batch, phase).")
         self._take_stock()
@@ -135,7 +214,7 @@ class Network:
         """The model, and any other module on the Trainer."""
         if tell:
             tell(self.modules)
-        layers.check_layers(self.modules.to(self._group.device))
+        layers.check_layers(self.modules if self._awaits_sharding else self.modules.to(self._group.device))
         for module in self.modules.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 if 0 in buffer.stride():  # An expanded tensor cannot be written to.

@@ -9,18 +9,25 @@ from lockstep.trainers.durations import WallTime, Work, WorkOrWallTime
 from lockstep.trainers.fields import fields_of, resolve
 from lockstep.trainers.pointers import OptionalPointer
 
-RESERVED = ("compile", "shard", "deterministic")
-"""Names that fields may not take, though they are not options."""
+
+def _ends(value: Any, what: str) -> tuple[int, int]:
+    ends = value.split("..") if isinstance(value, str) else value if isinstance(value, tuple | list) else [value]
+    if len(ends) not in (1, 2) or not all(str(end).isdecimal() for end in ends):
+        raise ValueError(f"give {what}, or a range such as 1..4")
+    if int(ends[0]) > int(ends[-1]):
+        raise ValueError("a range goes from least to most")
+    return int(ends[0]), int(ends[-1])
 
 
 def _workers(value: Any) -> int | tuple[int, int]:
-    ends = value.split("..") if isinstance(value, str) else value if isinstance(value, tuple | list) else [value]
-    if len(ends) not in (1, 2) or not all(str(end).isdecimal() for end in ends):
-        raise ValueError("give a number of workers, or a range such as 1..4")
-    least, most = int(ends[0]), int(ends[-1])
-    if not 1 <= least <= most:
-        raise ValueError("there must be at least one worker, and a range goes from least to most")
+    least, most = _ends(value, "a number of workers")
+    if not least:
+        raise ValueError("there must be at least one worker")
     return most if least == most else (least, most)
+
+
+def _steps(value: Any) -> tuple[int, int] | None:
+    return None if value is None else _ends(value, "the number of a step")
 
 
 def _location(value: Any) -> Any:
@@ -48,6 +55,12 @@ class Options:
     log_every: Annotated[Work, "how often to log the training metrics"] = "50step"
     max_failures: Annotated[NonNegativeInt, "how often to restart with no new checkpoint, after a worker is lost"] = 3
     hang_after: Annotated[WallTime, "how long Ray workers may make no progress"] = "10min"
+    compile: Annotated[bool, "compile step, and on a GPU capture whole steps as a CUDA graph"] = False
+    shard: Annotated[bool, "spread the weights and the optimizer's state over the workers, with FSDP2"] = False
+    deterministic: Annotated[bool, "use only kernels that give the same bits every time"] = False
+    profile: Annotated[
+        tuple[int, int] | None, BeforeValidator(_steps), "the steps to trace with torch's profiler, such as 10..15"
+    ] = None
 
     def __init__(self, **given: Any) -> None:
         vars(self).update(resolve(OPTIONS, given, "option"))

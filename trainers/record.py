@@ -9,7 +9,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.trainers.storage import Folder
 
 NAME = "run.json"
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass

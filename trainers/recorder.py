@@ -46,6 +46,7 @@ class Recorder(Writer):
         if isinstance(event, Started):
             self.started = True
             self._record.inputs["pads"] = event.pads
+            self._record.fields["micro_batch"] = event.micro_batch
             self._record_file = {run_json.NAME: np.frombuffer(self._record.text(), np.uint8)}
             self._submit(self._rewind).result()
             self.check()
@@ -76,7 +77,8 @@ class Recorder(Writer):
     def close(self) -> None:
         if self.started:
             self._submit(self._flush)
-            self._submit(lambda: self._usage and self._usage.flush())
+            if self._usage:
+                self._submit(self._usage.flush)
             self._note()
         self.drain()
         if self._board:

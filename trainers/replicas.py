@@ -1,11 +1,11 @@
-"""Sums a step's gradients over the workers with torch DDP, without wrapping the user's model."""
+"""Sums a step's gradients over the workers with torch DDP or FSDP, without wrapping the user's model."""
 
 import time
 import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,11 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.trainers.group import Group
-from lockstep.trainers.means import Number
+from lockstep.trainers.means import Number, to_floats
+from lockstep.trainers.pieces import is_spread
+
+if TYPE_CHECKING:
+    from lockstep.trainers.sharding import Shards
 
 
 class Wishes(NamedTuple):
@@ -158,6 +162,34 @@ class Replicas(Alone):
 
     def _nothing(self) -> Tensor:
         return torch.zeros((), device=self._group.device, requires_grad=True)
+
+
+class ShardedReplicas(Alone):
+    """Each pass sums its gradients, and leaves a rank only those of its own rows."""
+
+    def __init__(self, parameters: list[nn.Parameter], group: Group, shards: "Shards") -> None:
+        super().__init__(None)
+        self._parameters, self._group, self._shards = parameters, group, shards
+
+    def begin(self, wishes: Wishes) -> None:
+        super().begin(wishes)
+        self._shards.used.clear()
+
+    def accumulate(self, forward: Forward, last: bool) -> None:
+        with self._shards.passing():  # The backward pass may call blocks again.
+            self._shards.run(forward).backward()
+
+    def agree(self) -> Agreement:
+        used = [p in self._shards.used if is_spread(p) else p.grad is not None for p in self._parameters]
+        own = [*to_floats(list(self._loss or (0.0, 0.0))), *self._wishes, *used]
+        total, count, stop, save, *users = self._group.start_sum(torch.from_numpy(np.array(own, float))).wait().tolist()
+        for parameter, is_used in zip(self._parameters, users, strict=True):
+            if not is_used:
+                parameter.grad = None
+            elif not is_spread(parameter):
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = self._group.start_sum(gradient.reshape(-1)).wait().view_as(parameter)
+        return Agreement(total, count, Wishes(stop > 0, save > 0))
 
 
 def _sum_bucket(replicas: Replicas, bucket: GradBucket) -> Future[Tensor]:

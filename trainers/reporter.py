@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 
 from lockstep.trainers.events import Advanced, Event, Link, Logged, Measured, Shown
+from lockstep.trainers.forecast import MOST_STEPS_AHEAD
 from lockstep.trainers.group import Group
 from lockstep.trainers.hooks import Hooks
 from lockstep.trainers.learner import Diverged, Learner
@@ -36,16 +37,17 @@ class Reporter:
         self._unread.append(outcome)
         self._waited += waited
         self.meter.add("data", waited)
-        if now > self._report_at or outcome.updated is False:
+        if now > self._report_at or outcome.updated is False or len(self._unread) >= MOST_STEPS_AHEAD:
             self.report()
 
     def read_outcomes(self) -> None:
         """Count the steps taken since the last call. On a GPU, only this makes the host wait for them."""
         standing = self._standing
         outcomes, self._unread = self._unread, []
-        updated = to_floats([outcome.updated for outcome in outcomes])
+        updated = list(map(bool, to_floats([outcome.updated for outcome in outcomes])))
+        self._updaters[0].catch_up(updated)
         for flag in updated:
-            standing.count_step(bool(flag))
+            standing.count_step(flag)
             in_a_row = max(standing.skipped_in_a_row, *(updater.skips_in_a_row for updater in self._updaters))
             if in_a_row >= MOST_SKIPS_IN_A_ROW or standing.skipped >= standing.total_steps:
                 raise Diverged(

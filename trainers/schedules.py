@@ -145,13 +145,17 @@ class Following:
         self._state = dict(state)
         self._set_rates()
 
-    def _set_rates(self) -> None:
-        updates = self._state["updates"]
+    def rates(self, later: int = 0) -> list[float]:
+        """Of each group after so many more updates, unless an evaluation finds a plateau."""
+        updates = self._state["updates"] + later
         number = bisect_right(self._firsts, updates) - 1
         curve, steps = self._curves[number]
         factor = curve(min(steps, updates - self._firsts[number])) * self._state["reduction"]
-        for group, rate in zip(self._groups(), self._rates, strict=True):
-            group["lr"] = rate * factor
+        return [rate * factor for rate in self._rates]
+
+    def _set_rates(self) -> None:
+        for group, rate in zip(self._groups(), self.rates(), strict=True):
+            group["lr"] = rate
 
 
 def _duration(text: str) -> Duration:

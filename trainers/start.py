@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
+import numpy as np
+
 from lockstep.datasets.errors import LockstepError, Refused, RunFailed
 from lockstep.datasets.splits import Split
 from lockstep.trainers import codec, continuation, directory, inbox, provenance
 from lockstep.trainers.display import Display, format_metrics, format_path
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
-from lockstep.trainers.loop import Rehearsal, Resume, Rollback, Training
+from lockstep.trainers.loop import Cutting, Rehearsal, Resume, Rollback, Training
 from lockstep.trainers.options import Options
 from lockstep.trainers.origin import Origin
 from lockstep.trainers.record import Record
@@ -82,17 +84,18 @@ class Start:
                 train = self.splits["train"] = replace(train, window=new.data["train"]["window"])
             self._compare(self._old)
         new.origin = origin.continued(self._old) if self._old else origin.describe(new, order, self._total)
+        self._searches = trainer.micro_batch == "auto" and not self._old
         trainer.micro_batch, remark = continuation.choose_micro_batch(
             trainer.batch_size,
             trainer.micro_batch,
-            self._old.fields["micro_batch"] if self._old else origin.micro_batch(),
+            self._old.fields["micro_batch"] if self._old else None if self._searches else origin.micro_batch(),
             options.worker_range[1],
         )
         new.fields["micro_batch"] = trainer.micro_batch
         windows = f" in windows of {train.window:,}" if train.window else ""
         say(
             f"{new.trainer} in {format_path(str(folder))}: {train.rows:,} rows{windows}, {self._total:,} steps, "
-            f"batch_size={trainer.batch_size}, micro_batch={trainer.micro_batch}"
+            f"batch_size={trainer.batch_size}, micro_batch={'auto' if self._searches else trainer.micro_batch}"
         )
         if remark:
             say(remark)
@@ -152,7 +155,10 @@ class Start:
             latest.standing, latest.read_all(), skip_to=skip_to if latest.step < skip_to else None
         )
         resume, initial = (resume, None) if resume else self._origin.load(self._order, self._total)
-        return Training(self._options, str(self.folder), resume, initial, self._attributes, rehearsal)
+        if resume and self._options.shard:  # The workers of a node then share one copy, of which each reads a part.
+            resume.files.update({name: np.frombuffer(data, np.uint8) for name, data in resume.files.items()})
+        cutting = Cutting(self._record.fields["micro_batch"], self._searches and not latest)
+        return Training(self._options, str(self.folder), cutting, resume, initial, self._attributes, rehearsal)
 
     def go_back(self, rollback: Rollback) -> None:
         """So that the next task starts from the last sound checkpoint, and skips the steps that diverged."""

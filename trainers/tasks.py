@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 from lockstep.datasets.feed import Feed, Seat, Supply, open_feeds
 from lockstep.datasets.splits import Split
+from lockstep.trainers import memory, precision
 from lockstep.trainers.events import Link
 from lockstep.trainers.group import Group
 from lockstep.trainers.network import at_work
-from lockstep.trainers.trainer import Progress, Trainer
+from lockstep.trainers.options import Options
+from lockstep.trainers.trainer import Progress, Trainer, pass_rows
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,19 @@ class Rank:
     link: Link
 
     @contextmanager
-    def working(self, progress: Progress) -> Iterator[dict[str, Feed]]:
+    def working(self, progress: Progress, options: Options) -> Iterator[dict[str, Feed]]:
         """Gives the feed of each data set."""
         trainer, group = self.trainer, self.group
-        assert trainer.micro_batch is not None
-        seat = Seat(trainer.micro_batch, group.rank, group.size)
-        feeds = open_feeds(self.splits, self.supply, seat, trainer.seed, group.device)
-        with at_work(trainer, progress, group.device), ExitStack() as stack:
+        feeds = open_feeds(
+            self.splits, self.supply, Seat(pass_rows(trainer), group.rank, group.size), trainer.seed, group.device
+        )
+        shapes_vary = any(feed.shapes_vary for feed in feeds.values())
+        with (
+            at_work(trainer, progress, group.device),
+            precision.kernels(group.device, options.deterministic, shapes_vary),
+            memory.explaining(trainer, options),
+            ExitStack() as stack,
+        ):
             for feed in feeds.values():
                 stack.callback(feed.close)
             yield feeds

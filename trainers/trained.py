@@ -55,7 +55,7 @@ class Trained:
         own = {name: getattr(given, name, REQUIRED) for name in fields}
         values = {n: restored(fields[n], own[n], stored[n]) for n in fields if n in stored and n not in changed}
         self._fields = resolve(fields, {n: v for n, v in own.items() if v is not REQUIRED} | values | changed, "field")
-        if not self._fields["micro_batch"] or ("batch_size" in changed and "micro_batch" not in changed):
+        if self._fields["micro_batch"] in (None, "auto") or ("batch_size" in changed and "micro_batch" not in changed):
             self._fields["micro_batch"] = -(-self._fields["batch_size"] // self.options.worker_range[1])
         trainer = given(**self._fields) if isinstance(given, type) else copy.copy(given)
         vars(trainer).update(self._fields)

@@ -15,7 +15,7 @@ from lockstep.datasets.order import Order
 from lockstep.trainers import construction
 from lockstep.trainers.durations import Duration, Point, Work
 from lockstep.trainers.fields import Field, fields_of, own_field_names, resolve
-from lockstep.trainers.options import OPTIONS, RESERVED
+from lockstep.trainers.options import OPTIONS
 from lockstep.trainers.pointers import OptionalPointer
 from lockstep.trainers.ranking import Monitor
 
@@ -64,7 +64,9 @@ class Trainer:
 
     train_for: Annotated[Work, "how long to train, in ep, step or sample"] = "10ep"
     batch_size: Annotated[PositiveInt, "rows per step, over all workers"] = 128
-    micro_batch: Annotated[PositiveInt | None, "rows per forward pass; batch_size over the workers if unset"] = None
+    micro_batch: Annotated[
+        PositiveInt | Literal["auto"] | None, "rows per forward pass, or auto; batch_size over the workers if unset"
+    ] = None
     lr: Annotated[float, Limits(ge=0, allow_inf_nan=False), "the learning rate"] = 1e-3
     seed: Annotated[int, Limits(ge=0, lt=2**63), "decides the initial weights, the order of rows and dropout"] = 0
     clip: Annotated[Annotated[float, Limits(gt=0)] | None, "the largest norm of the whole gradient"] = None
@@ -164,6 +166,10 @@ class Trainer:
         """The hooks that watch the run. Runs on rank 0."""
         return ()
 
+    def augment_batch(self, batch: Any) -> Any:
+        """What `step` gets in training in place of this micro-batch, which is on the device already."""
+        return batch
+
     def step(self, model: Any, batch: Any) -> Mapping[str, Any]:
         """The "loss" and any metrics of one micro-batch.
 
@@ -211,6 +217,12 @@ def plan(trainer: Trainer, train: "Split") -> tuple[Order, int]:
     return order, Duration.parse(trainer.train_for).steps(order)
 
 
+def pass_rows(trainer: Trainer) -> int:
+    """Its `micro_batch`, once that has been chosen."""
+    assert isinstance(trainer.micro_batch, int)
+    return trainer.micro_batch
+
+
 def overrides(trainer: Trainer, method: str) -> bool:
     """Whether the user's class has its own version of a method."""
     return getattr(type(trainer), method) is not getattr(Trainer, method)
@@ -227,7 +239,7 @@ def _check_names(cls: type[Trainer]) -> None:
         plain = [name for name, value in vars(owner).items() if not name.startswith("_") and not _is_method(value)]
         for name in (*own_field_names(owner), *plain):
             where = f"{owner.__name__}.{name}"
-            if name in OPTIONS or name in RESERVED:
+            if name in OPTIONS:
                 raise Refused(f"{where} is named like an option. Rename it, or pass it to ls.fit or ls.main.")
             if name in methods:
                 raise Refused(f"{where} is named like a method of the Trainer. Rename it.")

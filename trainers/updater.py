@@ -2,23 +2,32 @@
 
 import cmath
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lockstep.datasets.errors import Refused
-from lockstep.trainers.fused import Shortcut, fuse
+from lockstep.trainers.forecast import Forecast
+from lockstep.trainers.fused import Shortcut, fuse, has_hooks
 from lockstep.trainers.means import Number
 from lockstep.trainers.pacer import Pacer, rates
-from lockstep.trainers.precision import LossScale
+from lockstep.trainers.pieces import local
+from lockstep.trainers.precision import LossScale, LossScaleOnCard
+from lockstep.trainers.ranking import Metrics
+from lockstep.trainers.schedules import Following
 from lockstep.trainers.trainer import Trainer, overrides
+
+if TYPE_CHECKING:
+    from lockstep.trainers.sharding import Shards
 
 _IMPLEMENTATION = ("fused", "foreach", "capturable")
 
 
-def build_updaters(trainer: Trainer, model: torch.nn.Module, device: torch.device) -> list["Updater"]:
+def build_updaters(
+    trainer: Trainer, model: torch.nn.Module, device: torch.device, shards: "Shards | None"
+) -> list["Updater"]:
     """One for each phase of a step."""
     built = trainer.build_optimizer(model)
     phases: Mapping[Any, Any] = built if isinstance(built, Mapping) and built else {None: built}
@@ -28,14 +37,16 @@ def build_updaters(trainer: Trainer, model: torch.nn.Module, device: torch.devic
                 f"build_optimizer returned a {type(optimizer).__name__}{'' if phase is None else f' under {phase!r}'}"
                 ", not a torch optimizer or a dict of them by name."
             )
-    return [Updater(trainer, optimizer, phase, device) for phase, optimizer in phases.items()]
+    return [Updater(trainer, optimizer, phase, device, shards) for phase, optimizer in phases.items()]
 
 
 class Updater:
     """An optimizer and its schedule."""
 
-    def __init__(self, trainer: Trainer, optimizer: Optimizer, phase: str | None, device: torch.device) -> None:
-        self.optimizer, self.phase = optimizer, phase
+    def __init__(
+        self, trainer: Trainer, optimizer: Optimizer, phase: str | None, device: torch.device, shards: "Shards | None"
+    ) -> None:
+        self.optimizer, self.phase, self._shards = optimizer, phase, shards
         self.prefix = "" if phase is None else f"{phase}_"
         """Of the names of its metrics."""
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -48,39 +59,72 @@ class Updater:
         self.skips_in_a_row = 0
         """Of a phase, which may rest in between."""
         self._scale = LossScale() if trainer.precision == "fp16" else None
-        # A fused optimizer can skip an update on the GPU, unless Python code must know whether it did.
-        watchers = (self.pacer.schedule, self._scale, phase, trainer.average_weights, trainer.rollbacks)
-        self._skips_on_device = (
-            fused and device.type == "cuda" and not any(watchers) and not overrides(trainer, "after_update")
-        )
+        self._device, self._is_ahead = device, False
+        self._forecast: Forecast | None = None
+        self._scale_on_card: LossScaleOnCard | None = None
+        schedule = self.pacer.schedule
+        reasons = {
+            "the model is sharded": shards,
+            "there are several optimizers": phase is not None,
+            f"{type(optimizer).__name__} has no fused kernel here": not fused,
+            "the optimizer has hooks": has_hooks(optimizer),
+            "the schedule is not one of ls.schedules": not isinstance(schedule, Following | None),
+            "the Trainer has after_update": overrides(trainer, "after_update"),
+            "rollbacks is set": trainer.rollbacks,
+        }
+        self.why_host_waits = next((reason for reason, holds in reasons.items() if holds), None)
+        """Why Python code must know, in each step, whether the update was skipped."""
+
+    def run_ahead(self) -> None:
+        """From now on the card decides whether to update, if it can, and `catch_up` tells the host later."""
+        if not self.why_host_waits and not self.parameters[0].is_cpu:
+            self._is_ahead = True
+            self._forecast = self.pacer.schedule and Forecast(self.pacer.schedule, self._device)
+            self._scale_on_card = LossScaleOnCard(self._scale, self._device) if self._scale else None
+
+    def catch_up(self, updated: list[bool]) -> None:
+        """With what came of all steps since the last call."""
+        if self._is_ahead:
+            for flag in updated:
+                self._count(flag)
+            if self._forecast:
+                self._forecast.catch_up(sum(updated))
+
+    def evaluated(self, metrics: Metrics) -> None:
+        self.pacer.evaluated(metrics)
+        if self._forecast and self.pacer.needs_monitor:
+            self._forecast.renew()
 
     @property
-    def loss_scale(self) -> float:
+    def loss_scale(self) -> Number | None:
         """What the loss is multiplied by before the backward pass."""
-        return self._scale.factor if self._scale else 1.0
+        scale = self._scale_on_card or self._scale
+        return scale.factor if scale else None
 
     def apply(self, scale: Number, loss: Number) -> bool | Tensor:
         """Scale the gradients, clip them and update. Says whether it did."""
-        scale = scale / self._scale.factor if self._scale else scale
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        scale = scale if (factor := self.loss_scale) is None else scale / factor
+        whole = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        gradients = list(map(local, whole)) if self._shards else whole
         if gradients and isinstance(scale, Tensor):  # In another dtype it would take a kernel for each gradient.
             torch._foreach_mul_(gradients, scale.to(torch.promote_types(gradients[0].dtype, torch.float32)))
         elif gradients and scale != 1:
             torch._foreach_mul_(gradients, scale)
-        finite = self._check_and_clip(gradients, loss)
-        if isinstance(finite, Tensor) and self._skips_on_device:
-            self._step((~finite).float())
-            return finite
-        return self.update(bool(finite))
+        finite = self._check_and_clip(gradients, loss, self._shards.norm(whole) if self._shards else None)
+        if not self._is_ahead:
+            return self.update(bool(finite))
+        finite = torch.as_tensor(finite, device=self._device)
+        self._step((~finite).float(), self._forecast.rates() if self._forecast else None)
+        for follower in (self._forecast, self._scale_on_card):
+            if follower:
+                follower.count(finite)
+        return finite
 
     def update(self, updated: bool) -> bool:
         """Update with the gradients as they are, or count a skipped step."""
         if updated:
             self._step(None)
-        self.pacer.advance(updated)
-        self.skips_in_a_row = 0 if updated or self.phase is None else self.skips_in_a_row + 1
-        if self._scale:
-            self._scale.count(updated)
+        self._count(updated)
         return updated
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,6 +174,12 @@ class Updater:
         self._load(state, keep_settings=True)
         fuse(self.optimizer, self.parameters[0].device)  # A new momentum needs its buffers.
 
+    def _count(self, updated: bool) -> None:
+        self.pacer.advance(updated)
+        self.skips_in_a_row = 0 if updated or self.phase is None else self.skips_in_a_row + 1
+        if self._scale:
+            self._scale.count(updated)
+
     def _load(self, state: dict[str, Any], keep_settings: bool) -> None:
         saved = state["optimizer"]
         for old, group in zip(saved["param_groups"], self.optimizer.param_groups, strict=False):
@@ -145,10 +195,11 @@ class Updater:
         if self._scale and "loss_scale" in state:
             self._scale.load_state_dict(state["loss_scale"])
 
-    def _check_and_clip(self, gradients: list[Tensor], loss: Number) -> bool | Tensor:
-        if not gradients or (self.clip is None and gradients[0].is_cpu):
+    def _check_and_clip(self, gradients: list[Tensor], loss: Number, norm: Tensor | None) -> bool | Tensor:
+        if not gradients or (self.clip is None and norm is None and gradients[0].is_cpu):
             return cmath.isfinite(float(loss) + sum(gradient.sum().item() for gradient in gradients))
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if norm is None:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if self.clip is not None:
             torch._foreach_mul_(gradients, (self.clip / (norm + 1e-6)).clamp_(max=1.0))
         return (norm + loss).isfinite()

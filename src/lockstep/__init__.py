@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from lockstep.trainers.pools import Score as Score
     from lockstep.trainers.preparation import batch as batch
     from lockstep.trainers.preparation import batches as batches
+    from lockstep.trainers.recomputing import recompute as recompute
     from lockstep.trainers.run import Run as Run
     from lockstep.trainers.sweeps.sweep import Sweep as Sweep
     from lockstep.trainers.trainer import Trainer as Trainer
@@ -87,6 +88,7 @@ _HOMES = {
     "mix": "datasets.mixing",
     "predict": "predicting",
     "read": "datasets.reading",
+    "recompute": "trainers.recomputing",
     "replay": "replaying",
     "sweep": "sweeping",
 }

@@ -49,7 +49,7 @@ def _evaluate(launcher: Launcher, trained: Trained, data: Any) -> dict[str, floa
         if not sets:
             raise Refused("build_data returns no set to evaluate on. Add one, or give data=.")
         splits = {n: as_split(n, trainer._arrange(n, trained.convert(n, own))) for n, own in sets.items()}
-    task = Evaluation(trained.state, trained.progress)
+    task = Evaluation(trained.state, trained.progress, trained.options)
     with closing(Writer(Display(0))) as writer:
         results = launcher.run("Evaluating", trainer, make_readable(splits), lambda: task, writer)
     metrics = {

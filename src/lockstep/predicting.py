@@ -60,7 +60,7 @@ def _predict(launcher: Launcher, trained: Trained, data: Any, out: Folder, colum
         split = as_split(
             name, trained.convert(name, stored, unlabelled=True), WINDOW_BYTES * trained.options.worker_range[1]
         )
-    prediction = Prediction(trained.state, trained.progress)
+    prediction = Prediction(trained.state, trained.progress, trained.options)
     with closing(predictions.PredictionWriter(out, inputs, stored.classes)) as writer:
 
         def task() -> Prediction:

@@ -7,6 +7,7 @@ Each trial keeps its own model, optimizer and schedule. Their weights are slices
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -111,9 +112,9 @@ class Pack:
         for buffers in self._buffers:
             buffers.put_back()
         for member, learner in enumerate(self._learners):
-            seed_all(derive(learner.trainer.seed, "train", step, micro_batch.number), self._device)
+            columns = learner.begin_pass(step, micro_batch.number, copied(micro_batch.columns))
             with one_row_batch_norm(learner.modules) if share.batch_rows == 1 else nullcontext():
-                loss = _loss(_sums(learner.call("step", copied(micro_batch.columns)), micro_batch), share)
+                loss = _loss(_sums(learner.call("step", columns), micro_batch), share)
             own = torch.autograd.grad(loss, [each[member] for each in self._trained.values()], materialize_grads=True)
             learner.put_buffers_back()
             gaps = [mine if theirs is None else mine - theirs[member] for mine, theirs in zip(own, packed, strict=True)]
@@ -163,9 +164,9 @@ class Pack:
                 for micro_batch in micro_batches:
                     if stop_requested():
                         raise Unpackable("it is to stop")
-                    seed = derive(lead.trainer.seed, f"evaluate {split}", micro_batch.number)
+                    begin = partial(self._seeded, derive(lead.trainer.seed, f"evaluate {split}", micro_batch.number))
                     try:
-                        parts.append(self._mapped("eval_step", micro_batch, None, seed)[1])
+                        parts.append(self._mapped("eval_step", micro_batch, None, begin)[1])
                     finally:
                         for buffers in self._buffers:
                             buffers.put_back()
@@ -189,20 +190,26 @@ class Pack:
 
     def _backward(self, step: int, share: Share, micro_batch: MicroBatch) -> tuple[Sequence[Any], _Numbers]:
         """The gradients, and what the metrics come to."""
-        seed = derive(self._lead.trainer.seed, "train", step, micro_batch.number)
+        begin = partial(self._lead.begin_pass, step, micro_batch.number)
         accumulates = len(share.micro_batches) > 1
         gathering.sharers.set(Unpackable("it calls ls.gather under accumulation") if accumulates else None)
         with one_row_batch_norm(self._lead.modules) if share.batch_rows == 1 else nullcontext():
-            losses, numbers = self._mapped("step", micro_batch, share, seed)
+            losses, numbers = self._mapped("step", micro_batch, share, begin)
         gathering.sharers.set(None)
         return torch.autograd.grad(losses, self._leaves, torch.ones_like(losses), allow_unused=True), numbers
 
-    def _mapped(self, method: str, micro_batch: MicroBatch, share: Share | None, seed: int) -> tuple[Tensor, _Numbers]:
+    def _seeded(self, seed: int, columns: Any) -> Any:
+        seed_all(seed, self._device)
+        return columns
+
+    def _mapped(
+        self, method: str, micro_batch: MicroBatch, share: Share | None, begin: Callable[[Any], Any]
+    ) -> tuple[Tensor, _Numbers]:
         """One forward pass of all. With a `share`, it also gives each trial's loss."""
         names: list[str] = []
         rows_last = self._rows_last[method]
         columns = copied(micro_batch.columns) if rows_last else micro_batch.columns  # A second try needs them as given.
-        seed_all(seed, self._device)
+        columns = begin(columns)
 
         def forward(*stacked: Tensor) -> tuple[Tensor, Tensor]:
             with self._lead_holding(stacked), Mapped(rows_last, self._device) as mode:
@@ -226,7 +233,7 @@ class Pack:
             self._rows_last[method] = False
             for buffers in self._buffers:
                 buffers.put_back()
-            return self._mapped(method, micro_batch, share, seed)
+            return self._mapped(method, micro_batch, share, begin)
         return losses, (names, numbers)
 
     def _added(self, parts: Iterable[_Numbers]) -> list[Sums]:
@@ -290,10 +297,7 @@ def _loss(sums: Sums, share: Share) -> Any:
         return terms[0][0] / share.batch_rows
     if len(share.micro_batches) > 1:
         raise Unpackable("its loss has several terms under accumulation")
-    return sum(
-        total / (count.where(count > 0, math.inf) if isinstance(count, Tensor) else count or math.inf)
-        for total, count in terms
-    )
+    return sum(total / means.as_divisor(count) for total, count in terms)
 
 
 def _summed(value: Any) -> Any:

@@ -11,8 +11,8 @@ import torch
 
 from lockstep.datasets.errors import LockstepError
 from lockstep.datasets.feed import Feed
-from lockstep.trainers import tracebacks
-from lockstep.trainers.events import Asked, Event, Left, Link, Turn
+from lockstep.trainers import memory, tracebacks
+from lockstep.trainers.events import Asked, Event, Left, Link, Snapshot, Turn
 from lockstep.trainers.learner import Diverged
 from lockstep.trainers.loop import Loop, Training
 from lockstep.trainers.network import Network, at_work
@@ -103,10 +103,10 @@ class _Turns:
         return _Link(self, trial, self._link)
 
     def send(self, trial: int, event: Event) -> None:
-        if self._is_first:
-            if trial != self._turn:
-                self._turn = trial
-                self._link.send(Turn(trial))
+        if self._is_first and trial != self._turn:
+            self._turn = trial
+            self._link.send(Turn(trial))
+        if self._is_first or isinstance(event, Snapshot):
             self._link.send(event)
 
     def ask(self, trials: list[int]) -> list[int]:
@@ -141,10 +141,14 @@ class _Together:
     def run(self, trainers: list[Trainer]) -> None:
         rank, members = self._rank, self._task.members
         lead = with_changes(trainers[0], {})
+        options = members[0].training.options
+        if options.compile or lead.micro_batch == "auto":
+            raise Unpackable("compile is set" if options.compile else "micro_batch is auto")
         order, total = plan(lead, rank.splits["train"])
         progress = Progress(0, total, order)
         with ExitStack() as stack:
-            feeds = stack.enter_context(replace(rank, trainer=lead).working(progress))
+            feeds = stack.enter_context(replace(rank, trainer=lead).working(progress, options))
+            memory.keep_data_on_card(feeds, rank.group, options)
             stack.enter_context(torch.enable_grad())
             stack.enter_context(watching(rank.trainer, self._read_by("a function of its data")))
             with watching(lead, self._read_by("build_model")), self._sharing():
