@@ -72,8 +72,7 @@ class Launcher(ExitStack):
             return task().run(Rank(copy.copy(trainer), splits, Here(splits, device), Group(device), writer))
 
         with self._logging_to(logs):
-            how = " with FSDP" if self._options.shard else " with DDP" * (writer.directory is not None)
-            where = f"{how}, on {'an embedded Ray' if local else 'the Ray cluster'}"
+            where = f"{writer.method}, on {'an embedded Ray' if local else 'the Ray cluster'}"
             if local:
                 say(f"{doing} on {local}{where}.")
             if not self._supervisor:

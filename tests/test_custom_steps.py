@@ -330,3 +330,34 @@ def test_parameters_that_some_steps_do_not_use(fit_on_three):
 
     model = by_hand(Experts(), 15, lambda model, batch: Experts().step(model, batch)["loss"])
     assert_close(fit_on_three(Experts(micro_batch=2)).latest.weights(), model.state_dict())
+
+
+def test_augment_batch_runs_in_training_only_and_gives_every_phase_the_same_rows():
+    seen = []
+
+    class Noisy(Toy):
+        micro_batch = 6
+
+        def augment_batch(self, batch):
+            batch["x"] += torch.randn_like(batch["x"])
+            return batch
+
+    class Inside(Toy):
+        micro_batch = 6
+
+        def step(self, model, batch):
+            noise = torch.randn_like(batch["x"]) if model.training else 0
+            return super().step(model, batch | {"x": batch["x"] + noise})
+
+    class Twice(Noisy):
+        def build_optimizer(self, model):
+            return {name: torch.optim.SGD(model.parameters(), 0.1) for name in "ab"}
+
+        def step(self, model, batch, phase):
+            seen.extend([batch["x"]] * model.training)
+            return super().step(model, batch)
+
+    assert_same_run(fit_here(Noisy(dropout=0.2)), fit_here(Inside(dropout=0.2)))
+    fit_here(Twice(train_for="1step"))
+    assert torch.equal(torch.cat(seen[:2]), torch.cat(seen[2:]))
+    assert not torch.equal(torch.cat(seen[:2]), ls.batch(Twice(), 0)["x"])

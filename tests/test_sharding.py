@@ -4,12 +4,14 @@ import math
 import os
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from test_memory import Tight
 from torch import nn
-from toys import Toy, assert_close, assert_same_run, fit_here
+from toys import Toy, assert_close, assert_same_run, fit_here, here
 
 import lockstep as ls
 from lockstep.cluster.assembly import Assembly
@@ -88,11 +90,6 @@ class Averaged(Deep):
         return {"loss": super().step(model, batch)["loss"] * model.heat + penalty}
 
 
-class Factored(Deep):
-    def build_optimizer(self, model):
-        return torch.optim.Adafactor(model.parameters())
-
-
 class Phased(Deep):
     def build_optimizer(self, model):
         return {"body": torch.optim.Adam(model.layers.parameters()), "head": torch.optim.Adam(model.head.parameters())}
@@ -101,7 +98,18 @@ class Phased(Deep):
         return super().step(model, batch)
 
 
-@pytest.mark.parametrize("cls", [Deep, Averaged, Factored, Phased])
+@pytest.fixture(scope="module")
+def three(cluster):
+    with ls.Cluster(workers=3, device="cpu") as warm:
+        yield warm
+
+
+@pytest.fixture(scope="module")
+def fit_on_three(three):
+    return three.fit
+
+
+@pytest.mark.parametrize("cls", [Deep, Averaged, Phased])
 def test_a_sharded_run_is_the_run_of_one_process_and_moves_between_workers(cls, fit_on_three):
     expected = fit_here(cls(train_for="3ep"))
     assert expected.latest.standing.skipped == 1
@@ -127,9 +135,40 @@ def test_each_rank_writes_only_its_own_rows(sharded):
     Net().double().load_state_dict(sharded.latest.weights())
 
 
+def test_evaluating_and_predicting_shard_the_model_too(sharded, three):
+    assert three.evaluate(Deep(), sharded.latest, shard=True) == pytest.approx(sharded.metrics)
+    spread = pq.read_table(three.predict(Deep(), sharded.latest, "val", "spread", shard=True))
+    assert spread.equals(pq.read_table(here(ls.predict, Deep(), sharded.latest, "val", "whole")))
+    assert spread["id"].to_pylist() == list(range(7))
+
+
 def test_a_stopped_sharded_run_resumes_bit_for_bit(sharded, fit_on_three):
     fit_on_three(Deep(train_for="1ep"), shard=True, dir="r")
     assert_close(fit_on_three(Deep(), shard=True, dir="r").latest.weights(), sharded.latest.weights(), 0)
+
+
+def test_blocks_are_the_entries_of_lists_that_share_no_weights():
+    tied = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model = nn.Module()
+    model.stages = nn.Sequential(nn.Sequential(Block(), Block()), nn.Linear(2, 2), nn.Linear(1024, 1024), tied)
+    model.alone, model.twin = Block(), tied[0]
+    assert list(blocks(model)) == ["stages.0.0", "stages.0.1", "stages.2"]
+
+
+def test_a_checkpoint_and_all_after_it_wait_for_every_rank():
+    assembly = Assembly()
+    first, second, third = (Snapshot(None, {}, {f"file {rank}": b""}, rank, 3) for rank in range(3))
+    assert [assembly.add(event) for event in (third, "before", first, "after")] == [[], ["before"], [], []]
+    whole, after = assembly.add(second)
+    assert (sorted(whole.files), after) == (["file 0", "file 1", "file 2"], "after")
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_all_ranks_agree_on_the_micro_batch(shard, fit_on_three):
+    trainer = Deep(micro_batch="auto") if shard else Tight()
+    run = fit_on_three(trainer, shard=shard)
+    assert run.fields["micro_batch"] == (8 if shard else 4)
+    assert_same_run(run, fit_here(type(trainer)(micro_batch=run.fields["micro_batch"])), 1e-9)
 
 
 def test_the_model_is_called_only_where_all_workers_are(fit_on_three):
@@ -167,19 +206,3 @@ def test_an_error_on_one_rank_in_an_evaluation_loses_no_training(fit_on_three):
     with pytest.raises((KeyError, ls.RunFailed), match="only here"):
         fit_on_three(Fails(), shard=True, dir="r")
     assert_close(ls.Run("r").latest.weights(), fit_here(Deep(train_for="1ep")).latest.weights(), 1e-9)
-
-
-def test_blocks_are_the_entries_of_lists_that_share_no_weights():
-    tied = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
-    model = nn.Module()
-    model.stages = nn.Sequential(nn.Sequential(Block(), Block()), nn.Linear(2, 2), nn.Linear(1024, 1024), tied)
-    model.alone, model.twin = Block(), tied[0]
-    assert list(blocks(model)) == ["stages.0.0", "stages.0.1", "stages.2"]
-
-
-def test_a_checkpoint_and_all_after_it_wait_for_every_rank():
-    assembly = Assembly()
-    first, second, third = (Snapshot(None, {}, {f"file {rank}": b""}, rank, 3) for rank in range(3))
-    assert [assembly.add(event) for event in (third, "before", first, "after")] == [[], ["before"], [], []]
-    whole, after = assembly.add(second)
-    assert (sorted(whole.files), after) == (["file 0", "file 1", "file 2"], "after")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep.trainers.pieces import local
 from lockstep.trainers.weights import plain_name
 
 
@@ -29,15 +30,16 @@ class Average:
     @torch.no_grad()
     def update(self, updated: bool | torch.Tensor) -> None:
         """With a tensor, only the card knows whether there was an update, and so keeps the count."""
-        now = [parameter.to(mean.dtype) for parameter, mean in zip(self._trained, self._means, strict=True)]
+        means = list(map(local, self._means))
+        now = [local(parameter).to(mean.dtype) for parameter, mean in zip(self._trained, means, strict=True)]
         self._updates += updated.double() if isinstance(updated, torch.Tensor) else 1
         if isinstance(self._updates, torch.Tensor):
             weight = ((self._decay - 1) / (self._updates * math.log(self._decay)).expm1()) * updated
             weights = {dtype: weight.nan_to_num().to(dtype) for dtype in {mean.dtype for mean in self._means}}
-            for mean, value in zip(self._means, now, strict=True):
+            for mean, value in zip(means, now, strict=True):
                 mean.lerp_(value, weights[mean.dtype])
         elif self._means:
-            torch._foreach_lerp_(self._means, now, (1 - self._decay) / (1 - self._decay**self._updates))
+            torch._foreach_lerp_(means, now, (1 - self._decay) / (1 - self._decay**self._updates))
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

@@ -34,7 +34,7 @@ class Recorder(Writer):
         self.started = False
         """Whether the loop has accepted the checkpoint. Until then, an earlier run stays as it was."""
         self._folder, self._lock, self._record, self._keeper = run, lock, record, keeper
-        self.directory = run
+        self.directory, self.method = run, " with FSDP" if record.options["shard"] else " with DDP"
         self._board: Board | None = None
         self._usage: HistoryWriter | None = None
         self._flush_at = self._pulse_at = 0.0

@@ -139,10 +139,8 @@ class Shards:
 
     def place(self, saved: Tensor | Pieces, like: Any) -> Tensor:
         """A copy of a checkpoint's tensor. It has only this rank's rows if `like` is sharded and of its shape."""
-        if not isinstance(like, DTensor) or not saved.shape:
-            return saved[:].clone() if saved.shape else saved.clone()  # type: ignore[union-attr]
-        if saved.shape != like.shape:  # As the factors that Adafactor keeps.
-            return DTensor.from_local(saved[:].to(like.device, copy=True), self._mesh, [Replicate()])
+        if not isinstance(like, DTensor) or saved.shape != like.shape:
+            return saved[:] if isinstance(saved, Pieces) else saved.clone()
         each = -(-like.shape[0] // self._group.size)
         own = saved[self._group.rank * each : (self._group.rank + 1) * each].to(like.device, copy=True)
         return DTensor.from_local(own, self._mesh, like.placements, shape=like.shape, stride=like.stride())

@@ -172,7 +172,6 @@ class Updater:
             )
         self.pacer.replay(state, steps, set_step)
         self._load(state, keep_settings=True)
-        fuse(self.optimizer, self.parameters[0].device)  # A new momentum needs its buffers.
 
     def _count(self, updated: bool) -> None:
         self.pacer.advance(updated)
@@ -187,6 +186,7 @@ class Updater:
                 {key: group[key] for key in group if key != "params" and (keep_settings or key in _IMPLEMENTATION)}
             )
         self.optimizer.load_state_dict(saved)
+        fuse(self.optimizer, self._device)  # A new momentum needs its buffers, as does one that was not fused.
         # Checkpoints are contiguous, and fused kernels assume that state is laid out like its parameter.
         for parameter, values in self.optimizer.state.items():
             for key, value in values.items():

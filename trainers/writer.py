@@ -15,6 +15,8 @@ class Writer:
 
     restart_point = ""
     """For a message: where a job goes on after its workers are lost."""
+    method = ""
+    """For a message: how its workers work together."""
     directory: Folder | None = None
     """That of the run or the sweep, if the job saves checkpoints. Such a job can be stopped, and go on elsewhere."""
 
