@@ -196,6 +196,19 @@ def test_stages_resume_as_a_whole_even_after_a_move(capsys):
     assert metrics == expected_metrics
 
 
+def test_a_stage_whose_predecessor_has_moved_on_says_what_to_do():
+    def two_stages(first, second):
+        with here(ls.Stages, dir="stages") as stages:
+            stages.fit("first", Toy(monitor=None, train_for=first))
+            stages.fit("second", second)
+
+    two_stages("1ep", Toy())
+    with pytest.raises(ls.Refused, match=r"(?s)lr: .*from a checkpoint\.$"):
+        two_stages("1ep", Toy(lr=0.5))
+    with pytest.raises(ls.Refused, match=r"(?s)init_from: .*delete or rename this one"):
+        two_stages("2ep", Toy())
+
+
 class Poisoned(Toy):
     """Some batches blow the weights up. They are still finite afterwards, and every later loss is not."""
 
