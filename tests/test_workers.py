@@ -57,26 +57,34 @@ def seen(split, step):
     return [int(row) for path in sorted(Path().glob(f"{split}-{step}-*.ids")) for row in path.read_text().split()]
 
 
-@pytest.mark.parametrize(("workers", "val_rows"), [(1, 11), (2, 11), (3, 1)])
-def test_promises_1_2_and_4_with_an_unset_micro_batch(workers, val_rows):
-    trainer = Recording(val_rows=val_rows, clip=0.5)
-    run = ls.fit(trainer, workers=workers)
-    for step in range(15):
-        assert seen("train", step) == ls.batch(trainer, step)["id"].tolist()
-    assert seen("val", 15) == list(range(val_rows))
-    assert run.metrics["id"] == (val_rows - 1) / 2
-    assert run.fields["micro_batch"] == 12 // workers
-    assert_close(run.latest.weights(), plain_loop(trainer, 15))
-    assert run.metrics["loss"] == pytest.approx(fit_here(Toy(val_rows=val_rows, clip=0.5)).metrics["loss"], abs=1e-11)
+@pytest.fixture(scope="class")
+def warm(workers):
+    """For the tests of one class only, since others need every CPU."""
+    with ls.Cluster(workers=workers) as cluster:
+        yield cluster
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-def test_promise_2_with_dropout_and_batch_norm(workers):
-    trainer = Toy(dropout=0.3, norm=True, micro_batch=3)
-    run = ls.fit(trainer, workers=workers)
-    assert_close(run.latest.weights(), plain_loop(trainer, 15))
-    # The history agrees only if every rank evaluates with the statistics that are saved.
-    assert_same_run(run, fit_here(trainer), 1e-11)
+@pytest.mark.parametrize("workers", [1, 2, 3], scope="class")
+class TestOnAnyNumberOfWorkers:
+    def test_promises_1_2_and_4_with_an_unset_micro_batch(self, warm, workers):
+        val_rows = 1 if workers == 3 else 11
+        trainer = Recording(val_rows=val_rows, clip=0.5)
+        run = warm.fit(trainer)
+        for step in range(15):
+            assert seen("train", step) == ls.batch(trainer, step)["id"].tolist()
+        assert seen("val", 15) == list(range(val_rows))
+        assert run.metrics["id"] == (val_rows - 1) / 2
+        assert run.fields["micro_batch"] == 12 // workers
+        assert_close(run.latest.weights(), plain_loop(trainer, 15))
+        alone = fit_here(Toy(val_rows=val_rows, clip=0.5))
+        assert run.metrics["loss"] == pytest.approx(alone.metrics["loss"], abs=1e-11)
+
+    def test_promise_2_with_dropout_and_batch_norm(self, warm):
+        trainer = Toy(dropout=0.3, norm=True, micro_batch=3)
+        run = warm.fit(trainer)
+        assert_close(run.latest.weights(), plain_loop(trainer, 15))
+        # The history agrees only if every rank evaluates with the statistics that are saved.
+        assert_same_run(run, fit_here(trainer), 1e-11)
 
 
 class Unruly(Everything):
@@ -171,38 +179,56 @@ def test_workers_that_leave_the_cpus_to_a_pipeline_do_not_take_them_for_room(mon
     assert "to change workers" not in capsys.readouterr().out
 
 
-def test_one_rank_with_one_token_and_the_other_with_99():
-    class Tokens(ls.Trainer):
-        train_for = "1step"
-        batch_size = 2
+@pytest.mark.parametrize("workers", [2], scope="class")
+class TestOnTwoWorkers:
+    def test_one_rank_with_one_token_and_the_other_with_99(self, warm):
+        class Tokens(ls.Trainer):
+            train_for = "1step"
+            batch_size = 2
 
-        def build_data(self):
-            data = {"target": np.array([[5.0] * 99, [1.0] * 99]), "mask": np.arange(99) < np.array([[1], [99]])}
-            return {"train": data, "val": data}
+            def build_data(self):
+                data = {"target": np.array([[5.0] * 99, [1.0] * 99]), "mask": np.arange(99) < np.array([[1], [99]])}
+                return {"train": data, "val": data}
 
-        def build_model(self):
-            return nn.ParameterDict({"w": nn.Parameter(torch.ones((), dtype=torch.float64))})
+            def build_model(self):
+                return nn.ParameterDict({"w": nn.Parameter(torch.ones((), dtype=torch.float64))})
 
-        def build_optimizer(self, model):
-            return torch.optim.SGD(model.parameters(), 1.0)
+            def build_optimizer(self, model):
+                return torch.optim.SGD(model.parameters(), 1.0)
 
-        def step(self, model, batch):
-            return {"loss": ls.Mean.of(model["w"] * batch["target"], mask=batch["mask"])}
+            def step(self, model, batch):
+                return {"loss": ls.Mean.of(model["w"] * batch["target"], mask=batch["mask"])}
 
-    run = ls.fit(Tokens(), workers=2)
-    assert values(run, "train", "loss") == [(1, pytest.approx(1.04))]
-    assert run.latest.weights()["w"].item() == pytest.approx(1 - 1.04)
+        run = warm.fit(Tokens())
+        assert values(run, "train", "loss") == [(1, pytest.approx(1.04))]
+        assert run.latest.weights()["w"].item() == pytest.approx(1 - 1.04)
 
+    def test_nan_on_one_rank_skips_the_step_on_all(self, warm):
+        class OneRank(Toy):
+            def step(self, model, batch):
+                outputs = super().step(model, batch)
+                return {"loss": outputs["loss"] + (math.nan if self.progress.step == 2 and rank() == 1 else 0)}
 
-def test_nan_on_one_rank_skips_the_step_on_all():
-    class OneRank(Toy):
-        def step(self, model, batch):
-            outputs = super().step(model, batch)
-            return {"loss": outputs["loss"] + (math.nan if self.progress.step == 2 and rank() == 1 else 0)}
+        run = warm.fit(OneRank(norm=True, micro_batch=6))
+        assert values(run, "train", "skipped") == [(15, 1)]
+        assert_close(run.latest.weights(), plain_loop(Toy(norm=True, micro_batch=6), 15, skip={2}))
 
-    run = ls.fit(OneRank(norm=True, micro_batch=6), workers=2)
-    assert values(run, "train", "skipped") == [(15, 1)]
-    assert_close(run.latest.weights(), plain_loop(Toy(norm=True, micro_batch=6), 15, skip={2}))
+    def test_the_default_dtype_and_prints_follow_the_trainer(self, warm, capsys):
+        class Double(Toy):
+            def build_model(self):
+                print("built on", rank())
+                return nn.Linear(6, 3)
+
+            def step(self, model, batch):
+                return {"loss": F.cross_entropy(model(batch["x"]), batch["y"], reduction="none")}
+
+        torch.set_default_dtype(torch.float64)
+        try:
+            assert_close(warm.fit(Double()).latest.weights(), plain_loop(Double(), 15))
+        finally:
+            torch.set_default_dtype(torch.float32)
+        assert "built on 0" in (output := capsys.readouterr().out) and "built on 1" not in output
+        assert "(rank 1) built on 1" in next(Path("runs").glob("*/logs/ray-001.log")).read_text()
 
 
 def test_resuming_on_fewer_and_on_more_workers(capsys):
@@ -260,24 +286,6 @@ def test_tensors_that_ray_data_wrote_keep_their_shape():
         print(list(ls.batch(Reads(), 0)["data"].shape))
     """
     assert Script(write("reads.py", source)).finish() == "[4, 2, 3]\n" * 2
-
-
-def test_the_default_dtype_and_prints_follow_the_trainer(capsys):
-    class Double(Toy):
-        def build_model(self):
-            print("built on", rank())
-            return nn.Linear(6, 3)
-
-        def step(self, model, batch):
-            return {"loss": F.cross_entropy(model(batch["x"]), batch["y"], reduction="none")}
-
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert_close(ls.fit(Double(), workers=2).latest.weights(), plain_loop(Double(), 15))
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert "built on 0" in (output := capsys.readouterr().out) and "built on 1" not in output
-    assert "(rank 1) built on 1" in next(Path("runs").glob("*/logs/ray-001.log")).read_text()
 
 
 def test_an_error_in_user_code_is_raised_as_itself_and_not_retried():
