@@ -1,6 +1,7 @@
 """`lockstep show` and `lockstep stop`. They need a directory alone: no Ray, no torch, none of the user's code."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 
 from lockstep.datasets.errors import Refused
@@ -19,13 +20,13 @@ _STALE_SECONDS = 30.0
 
 def show(dir: str) -> None:
     """For a folder of runs and sweeps, a line each."""
-    found = _open(folder := Folder.at(dir))
+    found = runs_in(folder := Folder.at(dir))
     if found[0].folder != folder:
         lines = [f"{one.folder.name:<32} {one.status:<9} {_brief(one)}" for one in found]
     else:
         lines = _run(found[0]) if isinstance(found[0], Run) else _sweep(found[0])
     for line in "\n".join(lines).split("\n"):
-        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line.rstrip()))
+        print(printable(line.rstrip()))
 
 
 def stop(dir: str) -> None:
@@ -33,7 +34,7 @@ def stop(dir: str) -> None:
     folder = Folder.at(dir)
     if (folder.parent / ledger.NAME).is_file and Sweep(folder.parent).status == "running":
         raise Refused(f"{folder} is a trial of a running sweep. Stop that: lockstep stop {folder.parent}")
-    running = [one for one in _open(folder) if one.status == "running"]
+    running = [one for one in runs_in(folder) if one.status == "running"]
     if len(running) > 1:
         raise Refused(f"{len(running)} are running in {folder}. Name one: {', '.join(r.folder.name for r in running)}.")
     for one in running:
@@ -45,8 +46,8 @@ def stop(dir: str) -> None:
         print(f"Nothing is running in {format_path(str(folder))}.")
 
 
-def _open(folder: Folder) -> list[Run | Sweep]:
-    """The folder itself, or else what it holds."""
+def runs_in(folder: Folder) -> list[Run | Sweep]:
+    """The run or the sweep that the folder is, or else those that it holds."""
 
     def opened(one: Folder) -> list[Run | Sweep]:
         if (one / checkpoints.MANIFEST).is_file:
@@ -62,6 +63,28 @@ def _open(folder: Folder) -> list[Run | Sweep]:
     return found
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out, but for the ends of lines."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def last_values(run: Folder, splits: Collection[str]) -> dict[str, list[history.Row]]:
+    """Each split's rows at its last step. It reads back from the end of the history until it has those of `splits`."""
+    folder = run / history.HISTORY
+    found: dict[str, list[history.Row]] = {}
+    for name in reversed(history._names(folder)):
+        table = history._read_file(folder, name)
+        # The rows of one step may begin in the file before.
+        goes_on = any(rows[0].step == table["step"][-1].as_py() for rows in found.values())
+        if not goes_on and found.keys() >= set(splits):
+            break
+        if goes_on or not found.keys() >= set(table["split"].unique().to_pylist()):
+            for row in reversed(history.as_rows(table)):
+                if row.split not in found or found[row.split][0].step == row.step:
+                    found.setdefault(row.split, []).insert(0, row)
+    return found
+
+
 def _brief(one: Run | Sweep) -> str:
     if isinstance(one, Sweep):
         return _board(one).counts()
@@ -70,7 +93,7 @@ def _brief(one: Run | Sweep) -> str:
 
 def _run(run: Run) -> list[str]:
     status, stored, kept = run.status, Record.read(run.folder), run.checkpoints
-    pulse, rows = control.Pulse.read(run.folder), history.as_rows(run.history)
+    pulse, last = control.Pulse.read(run.folder), last_values(run.folder, {"train", *stored.data})
     is_live = status == "running"
     remark = (pulse.note if pulse else "") if is_live else stored.message if status == "failed" else ""
     step = pulse.step if is_live and pulse and pulse.step is not None else kept[-1].step if kept else 0
@@ -85,9 +108,9 @@ def _run(run: Run) -> list[str]:
         left = f", {format_time(pulse.seconds_left or 0)} left" * is_live
         stale = f" (as of {format_time(age)} ago)" * (is_live and age > _STALE_SECONDS)
         lines.append(f"speed       {format_speed(pulse.samples_per_second)}{left}{stale}")
-    for split, at in {row.split: row.step for row in rows}.items():
-        values = {row.name: row.value for row in rows if (row.split, row.step) == (split, at)}
-        lines.append(f"{split:<11} {format_metrics(values)}  (step {at})")
+    for split in filter(last.get, dict.fromkeys(["train", *stored.data, *last])):
+        values = {row.name: row.value for row in last[split]}
+        lines.append(f"{split:<11} {format_metrics(values)}  (step {last[split][0].step})")
     best = ranked({checkpoint.step: checkpoint.metrics for checkpoint in kept}, stored.fields["monitor"])[:1]
     for checkpoint in kept:
         roles = " ".join(["best"] * (checkpoint.step in best) + ["latest"] * (checkpoint is kept[-1]))
