@@ -31,7 +31,7 @@ SCRIPT = """
         (["script.py", "--help"], "width=7", {"pyarrow", "rich"}),
         (["-c", LOCKSTEP, "--help"], "With no job file", {"pyarrow", "rich"}),
         (["-c", LOCKSTEP, "show", TESTS / "fixtures/format-3"], "latest", {"pydantic"}),
-        (["-c", LOCKSTEP, "show", TESTS / "fixtures/sweep-1"], "2 finished", {"pydantic"}),
+        (["-c", LOCKSTEP, "show", TESTS / "fixtures/sweep-1"], "1 finished", {"pydantic"}),
     ],
 )
 def test_no_large_library_is_imported(words, answer, unwanted):

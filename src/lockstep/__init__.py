@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lockstep.fitting import fit as fit
     from lockstep.predicting import predict as predict
     from lockstep.replaying import replay as replay
+    from lockstep.reporting import report as report
     from lockstep.staging import Stages as Stages
     from lockstep.sweeping import sweep as sweep
     from lockstep.trainers import schedules as schedules
@@ -88,6 +89,7 @@ _HOMES = {
     "predict": "predicting",
     "read": "datasets.reading",
     "replay": "replaying",
+    "report": "reporting",
     "sweep": "sweeping",
 }
 

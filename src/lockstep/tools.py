@@ -28,6 +28,9 @@ class Tool(NamedTuple):
 TOOLS = {
     "show": Tool("controlling", "show", "DIR", "say how a run or a sweep stands, or each one in a folder"),
     "stop": Tool("controlling", "stop", "DIR", "have a run, a sweep or a stage save and end"),
+    "report": Tool(
+        "reporting", "report_command", "DIR [DIR ...] [out=FILE]", "write one HTML page about runs or a sweep"
+    ),
     "check": Tool(
         "cluster.inspection",
         "check_cluster",

@@ -1,0 +1,1 @@
+"""The page that `ls.report` writes. No Ray and no torch."""
