@@ -200,6 +200,12 @@ def test_thinning_keeps_the_ends_and_near_each_value_one_as_high_and_one_as_low(
         assert any(np.isnan(near)) if math.isnan(value) else any(near >= value) and any(near <= value)
 
 
+def test_the_trend_is_the_mean_of_what_is_finite_in_each_bin():
+    steps = np.arange(11)
+    thin = Curve(steps, steps, steps, np.array([1, 2, 9, math.inf, *[math.nan] * 4, 3, 4, 8])).thinned(3)
+    np.testing.assert_array_equal(thin.trend, np.array([4, math.nan, 5])[thin.step // 4])
+
+
 def test_a_million_steps_make_a_small_page_that_shows_one_spike_and_one_nan():
     loss = np.random.RandomState(0).rand(10**6) - 0.5
     loss[777_777], loss[123_456] = 40, math.nan

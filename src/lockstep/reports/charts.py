@@ -55,6 +55,7 @@ class Line(NamedTuple):
     colour: str | None
     name: str
     anchor: str = ""
+    trend: np.ndarray | None = None
 
 
 class Point(NamedTuple):
@@ -85,8 +86,11 @@ def lines(title: str, given: Sequence[Line], x_name: str, marks: Sequence[tuple[
         for line in reversed(given):
             good, url = drawable(line.y), _link(links, line)
             if line.colour:
-                width = 1.5 if len(line.y) < 200 else 1.0
-                axes.plot(line.x, np.where(good, line.y, np.nan), color=line.colour, linewidth=width, url=url)
+                y = np.where(good, line.y, np.nan)
+                if line.trend is not None:
+                    axes.plot(line.x, y, color=line.colour, linewidth=1, alpha=0.4, zorder=1.9, url=url)
+                    y = line.trend
+                axes.plot(line.x, y, color=line.colour, linewidth=1.5 if len(y) < 200 else 1.1, url=url)
             around = np.pad(good, 1)
             dots = good if line.colour and len(good) <= 30 else good & ~around[:-2] & ~around[2:]
             if dots.any():
@@ -99,6 +103,7 @@ def lines(title: str, given: Sequence[Line], x_name: str, marks: Sequence[tuple[
                 axes.axvspan(first, last, color=RED, alpha=0.1, linewidth=0)
         remarks = _mark_undrawable(axes, np.unique(np.concatenate([line.x[~drawable(line.y)] for line in given])))
         remarks += _scale_y(axes, np.concatenate([line.y for line in given]))
+        remarks += ["mean and extremes"] * any(line.colour and line.trend is not None for line in given)
         _number(axes.xaxis, False, is_whole=x_name == "step")
         axes.set_xlabel(x_name)
         return Chart(title, _svg(axes, title, links), ", ".join(remarks))

@@ -1,6 +1,6 @@
 """A logged value over the steps, thinned to what a chart can show."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,16 @@ class Curve:
     epoch: np.ndarray
     time: np.ndarray
     value: np.ndarray
+    trend: np.ndarray | None = None
+    """Once it is thinned, the mean of each value's bin. The extremes alone would be a band that hides it."""
 
     def __len__(self) -> int:
         return len(self.value)
 
     def take(self, rows: np.ndarray) -> "Curve":
         """By index or by mask."""
-        return Curve(self.step[rows], self.epoch[rows], self.time[rows], self.value[rows])
+        trend = None if self.trend is None else self.trend[rows]
+        return Curve(self.step[rows], self.epoch[rows], self.time[rows], self.value[rows], trend)
 
     def thinned(self, bins: int = BINS) -> "Curve":
         """Both ends, and of each bin the lowest value, the highest, and the first that cannot be drawn."""
@@ -38,7 +41,11 @@ class Curve:
             starts + np.where(good, grid, -np.inf).argmax(1),
             (starts + good.argmin(1))[~good.all(1)],
         ]
-        return self.take(np.unique(np.concatenate([*picks, [0, len(self) - 1]])))
+        rows = np.unique(np.concatenate([*picks, [0, len(self) - 1]]))
+        values = self.value if self.trend is None else self.trend
+        totals = np.add.reduceat(np.where(drawable(values), values, 0), starts)
+        counts = np.add.reduceat(drawable(values), starts)
+        return replace(self.take(rows), trend=(totals / np.where(counts, counts, np.nan))[rows // width])
 
     def without_repeats(self) -> "Curve":
         """Where steps were taken again after a restart, only the later values."""

@@ -155,7 +155,7 @@ def _of_one(run: Digest, keys: list[tuple[str, str]]) -> list[Block]:
         charts.lines(
             name,
             [
-                charts.Line(curve.step, curve.value, colours.get(split), split)
+                charts.Line(curve.step, curve.value, colours.get(split), split, trend=curve.trend)
                 for split in reversed(splits)
                 if (curve := run.curves.get((split, name)))
             ],
@@ -193,7 +193,8 @@ def _chart(title: str, entries: Sequence[Entry], own: Sequence[Curve | None], fa
     lines = []
     for entry, curve in spread(pairs, _MOST_LINES):
         curve = curve.thinned(BINS // (1 if len(pairs) <= 3 else 2 if entry.colour else 10))
-        lines.append(charts.Line(getattr(curve, x), curve.value * factor, entry.colour, entry.run.name, entry.anchor))
+        y, trend = curve.value * factor, None if curve.trend is None else curve.trend * factor
+        lines.append(charts.Line(getattr(curve, x), y, entry.colour, entry.run.name, entry.anchor, trend))
     return charts.lines(title, lines, x)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from lockstep.reports.page import Cell
 from lockstep.trainers.display import format_time
 
-_LONGEST = 80
+_LONGEST = 60
 
 
 def metric(value: float | None) -> str:
