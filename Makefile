@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference benchmark-sweeps benchmark-clusters
+.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference benchmark-sweeps benchmark-clusters benchmark-every-way
 
 run: $(VENV)/example.installed
 	$(BIN)/python run.py $(ARGS)
@@ -35,6 +35,9 @@ benchmark-sweeps: $(VENV)/benchmark.installed
 benchmark-clusters: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/on_hosts.py $(ARGS)
+
+benchmark-every-way: $(VENV)/dev.installed
+	$(BIN)/python benchmarks/every_way.py $(ARGS)
 
 setup: $(VENV)/example.installed $(VENV)/dev.installed
 
