@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lockstep.fitting import fit as fit
     from lockstep.predicting import predict as predict
     from lockstep.replaying import replay as replay
+    from lockstep.reporting import report as report
     from lockstep.staging import Stages as Stages
     from lockstep.sweeping import sweep as sweep
     from lockstep.trainers import schedules as schedules
@@ -90,6 +91,7 @@ _HOMES = {
     "read": "datasets.reading",
     "recompute": "trainers.recomputing",
     "replay": "replaying",
+    "report": "reporting",
     "sweep": "sweeping",
 }
 
