@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test setup lint benchmark benchmark-data benchmark-trainers benchmark-inference benchmark-sweeps benchmark-clusters benchmark-every-way
+.PHONY: run test setup lint benchmark benchmark-gpu benchmark-data benchmark-trainers benchmark-inference benchmark-sweeps benchmark-clusters benchmark-every-way
 
 run: $(VENV)/example.installed
 	$(BIN)/python run.py $(ARGS)
@@ -18,6 +18,10 @@ lint: $(VENV)/dev.installed
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+benchmark-gpu: $(VENV)/benchmark.installed
+	$(BIN)/python benchmarks/compare.py --device cuda --models mlp resnet gpt2 $(ARGS)
+	$(BIN)/python benchmarks/compare_sweeps.py --jobs card $(ARGS)
 
 benchmark-data: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/compare_data.py $(ARGS)

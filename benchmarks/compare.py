@@ -20,6 +20,9 @@ from models import MODELS
 
 HERE = Path(__file__).absolute().parent
 SOURCE = Path("/usr/share/datasets/fashion-mnist")
+ON_GPU = ("cuda",)
+PEAK_FLOPS = 989e12
+"""Of an H100 or H200 (SXM) in dense bf16."""
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"
 
 
@@ -28,6 +31,7 @@ class Contestant(NamedTuple):
     arguments: str
     against: str | None = None
     devices: tuple[str, ...] = ("cpu",)
+    not_for: tuple[str, ...] = ()
 
 
 CONTESTANTS = {
@@ -40,9 +44,12 @@ CONTESTANTS = {
     "lockstep-1": Contestant("Lockstep, 1 process", "with_lockstep.py 1", None, ("cpu", "cuda")),
     "lightning-1": Contestant("Lightning, 1 process", "with_lightning.py 1", "lockstep-1", ("cpu", "cuda")),
     "loop": Contestant("hand-tuned loop, 1 process", "with_torch.py", "lockstep-1", ("cpu", "cuda")),
-    "graph": Contestant("hand-captured CUDA graph", "with_torch.py graph", "lockstep-1", ("cuda",)),
-    "lockstep-compiled": Contestant("Lockstep, model compiled", "with_lockstep.py 1 compiled", None, ("cuda",)),
-    "compiled": Contestant("hand-tuned loop, compiled", "with_torch.py compiled", "lockstep-compiled", ("cuda",)),
+    "lockstep-compiled": Contestant("Lockstep, compile=True", "with_lockstep.py 1 compiled", None, ON_GPU),
+    "lightning-compiled": Contestant("Lightning, compiled", "with_lightning.py 1 compiled", None, ON_GPU),
+    "compiled": Contestant("hand-tuned loop, compiled", "with_torch.py compiled", None, ON_GPU),
+    "graph": Contestant("hand-captured CUDA graph", "with_torch.py graph", None, ON_GPU, ("gpt2",)),
+    "lockstep-nccl": Contestant("Lockstep, 1 Ray worker on NCCL", "with_lockstep.py 1 ray", None, ON_GPU),
+    "lockstep-gloo": Contestant("Lockstep, 2 Ray workers sharing the card", "with_lockstep.py 2", None, ON_GPU),
 }
 
 
@@ -95,7 +102,8 @@ def measure(contestant, model, device, data):
     return Result(steady, whole, epochs[-1]["accuracy"], first_step)
 
 
-def print_table(model, results):
+def print_table(model, results, device):
+    """On a GPU, all are compared with compile=True."""
     print(
         f"\n| {model} | steady epoch | whole process | first step | accuracy | Lockstep per epoch | Lockstep in all |"
     )
@@ -104,8 +112,11 @@ def print_table(model, results):
         contestant = CONTESTANTS[name]
         epoch, whole, accuracy, first_step = map(median, zip(*rounds, strict=True))
         cells = [contestant.title, f"{epoch:.2f} s", f"{whole:.1f} s", f"{first_step:.1f} s", f"{accuracy:.3f}", "", ""]
-        if contestant.against in results:
-            pairs = list(zip(rounds, results[contestant.against], strict=True))
+        against = "lockstep-compiled" if device == "cuda" else contestant.against
+        if device == "cuda" and (flops := getattr(MODELS[model], "flops_per_epoch", None)):
+            cells[1] += f", MFU {flops / epoch / PEAK_FLOPS:.0%}"
+        if against in results and against != name:
+            pairs = list(zip(rounds, results[against], strict=True))
             for column in (0, 1):
                 ratios = [theirs[column] / ours[column] for theirs, ours in pairs]
                 cells[5 + column] = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -116,13 +127,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["mlp", "cnn"])
-    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--source", type=Path, default=SOURCE)
     options = parser.parse_args()
 
-    names = [name for name in options.only if options.device in CONTESTANTS[name].devices]
     for model in options.models:
+        names = options.only or [
+            n for n, c in CONTESTANTS.items() if options.device in c.devices and model not in c.not_for
+        ]
         with tempfile.TemporaryDirectory() as data:
             write_parquet(options.source, MODELS[model], Path(data))
             results = {name: [] for name in names}
@@ -130,7 +143,7 @@ def main():
                 for name in names:
                     results[name].append(result := measure(CONTESTANTS[name], model, options.device, data))
                     print(f"round {number + 1}, {name}: {result.epoch:.2f} s, {result.whole:.1f} s", file=sys.stderr)
-            print_table(model, results)
+            print_table(model, results, options.device)
 
 
 if __name__ == "__main__":

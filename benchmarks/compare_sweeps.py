@@ -32,6 +32,7 @@ JOBS = {
             "Optuna, hand-tuned loop": "optuna",
         },
     ),
+    "card": ("mlp", 64, {"Lockstep, pack=64": "lockstep pack=64", "Ray Tune, 16 trials to the card": "tune"}),
     "ddp": (
         "mlp",
         16,
@@ -40,27 +41,28 @@ JOBS = {
 }
 
 
-def measure(arguments, model, trials, data):
+def measure(arguments, model, trials, data, device):
     name, *options = arguments.split()
     with tempfile.TemporaryDirectory() as out:
-        _, seconds = run(" ".join(["sweep_jobs.py", name, str(trials), *options]), model, "cpu", data, out)
+        _, seconds = run(" ".join(["sweep_jobs.py", name, str(trials), *options]), model, device, data, out)
         return seconds, *json.loads(Path(out, "result.json").read_text())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=["plain", "packed", "ddp"])
     parser.add_argument("--only", nargs="+", default=["lockstep", "tune", "optuna", "tune_and_train"])
     parser.add_argument("--source", type=Path, default=SOURCE)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data:
         write_parquet(options.source, MODELS["mlp"], Path(data))
-        for model, trials, contestants in map(JOBS.get, options.jobs):
+        for name in options.jobs:
+            (model, trials, contestants), device = JOBS[name], "cuda" if name == "card" else "cpu"
             results = {title: [] for title, arguments in contestants.items() if arguments.split()[0] in options.only}
             for number in range(options.rounds):
                 for title, rounds in results.items():
-                    rounds.append(measure(contestants[title], model, trials, data))
+                    rounds.append(measure(contestants[title], model, trials, data, device))
                     print(f"round {number + 1}, {title}: {rounds[-1]}", file=sys.stderr)
             print(f"\n| {trials} trials of {model} | whole process | epochs | best accuracy | time over the first's |")
             print("|---" * 5 + "|")

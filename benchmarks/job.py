@@ -17,16 +17,17 @@ MODEL = MODELS[os.environ["BENCHMARK_MODEL"]]
 EPOCHS = 4
 
 
-def build_model(compiled=False):
+def build_model(is_first_step=lambda: None):
+    """It notes the time of the first gradient or, where passes are rehearsed, of the last before the second step."""
     model = MODEL()
 
-    def first_step(_):
-        hook.remove()
-        (OUT / "first-step").touch()
+    def note(_):
+        if (is_first := is_first_step()) is not False:
+            (OUT / "first-step").touch()
+        if not is_first:
+            hook.remove()
 
-    hook = next(model.parameters()).register_post_accumulate_grad_hook(first_step)
-    if compiled:
-        model.layers.compile()
+    hook = next(model.parameters()).register_post_accumulate_grad_hook(note)
     return model
 
 

@@ -77,6 +77,8 @@ class GPT2(nn.Module):
     """GPT-2 small, predicting the next of 1,024 pixel values. Needs transformers."""
 
     batch_size, eval_batch_size, lr, bf16 = 16, 16, 1e-4, True
+    flops_per_epoch = 1200 * 1024 * (6 * 123.7e6 + 12 * 12 * 768 * 1024)
+    """Of training: for each token, 6 for each weight but the positions', and the attention of 12 layers."""
 
     def __init__(self):
         from transformers import GPT2Config, GPT2LMHeadModel

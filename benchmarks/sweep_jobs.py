@@ -85,10 +85,10 @@ def as_in_the_guides(model, rate, loaders, api, rank=0):
             loaders[0].sampler.set_epoch(epoch)
         for x, y in loaders[0]:
             optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
+            F.cross_entropy(model(x.to(job.DEVICE)), y.to(job.DEVICE)).backward()
             optimizer.step()
         with torch.no_grad():
-            right = torch.cat([model(x).argmax(1) == y for x, y in loaders[1]])
+            right = torch.cat([model(x.to(job.DEVICE)).argmax(1).cpu() == y for x, y in loaders[1]])
         counts = torch.tensor([right.sum(), len(right)])
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(counts)
@@ -124,8 +124,9 @@ def with_tune():
 
     def trial(config):
         torch.manual_seed(0)
-        as_in_the_guides(job.MODEL(), config["lr"], loaders(SIZE), tune)
+        as_in_the_guides(job.MODEL().to(job.DEVICE), config["lr"], loaders(SIZE), tune)
 
+    trial = tune.with_resources(trial, {"cpu": 1, "gpu": 1 / 16}) if job.DEVICE == "cuda" else trial
     return tuned(trial, reuse_actors=True)
 
 

@@ -1,4 +1,4 @@
-"""The job as Lightning's guide writes it, with its defaults. Argument: the number of processes."""
+"""The job as Lightning's guide writes it, with its defaults. Arguments: the number of processes, and "compiled"."""
 
 import sys
 
@@ -38,7 +38,7 @@ trainer = L.Trainer(
     max_epochs=job.EPOCHS, accelerator=job.DEVICE, devices=workers, precision=precision, default_root_dir=job.OUT
 )
 trainer.fit(
-    Fashion(),
+    torch.compile(Fashion()) if "compiled" in sys.argv else Fashion(),
     DataLoader(TensorDataset(*job.load("train")), job.MODEL.batch_size // workers, shuffle=True),
     DataLoader(TensorDataset(*job.load("val")), job.MODEL.batch_size // workers),
 )

@@ -1,4 +1,4 @@
-"""The job in Lockstep. Arguments: the number of workers, "compiled" to compile the model, and "window" to stream."""
+"""The job in Lockstep. Arguments: the number of workers, and any of "compiled", "window" (to stream) and "ray"."""
 
 import sys
 
@@ -21,7 +21,7 @@ class Fashion(ls.Trainer):
         return {"train": ls.read(job.DATA / "train", window=window), "val": ls.read(job.DATA / "val")}
 
     def build_model(self):
-        return job.build_model("compiled" in sys.argv)
+        return job.build_model(lambda: self.progress.step == 0)
 
     def build_optimizer(self, model):
         return torch.optim.Adam(model.parameters(), self.lr)
@@ -31,7 +31,13 @@ class Fashion(ls.Trainer):
         return {"loss": F.cross_entropy(logits, labels), "accuracy": logits.argmax(1) == labels}
 
 
-run = ls.fit(Fashion(), workers=int(sys.argv[1]), device=job.DEVICE, dir=job.OUT / "run")
+if "ray" in sys.argv:  # On a cluster, even one worker is a Ray Train worker.
+    import ray
+
+    ray.init()
+workers = int(sys.argv[1])
+options = {"workers": workers, "gpu_share": 1 / workers, "device": job.DEVICE, "compile": "compiled" in sys.argv}
+run = ls.fit(Fashion(), dir=job.OUT / "run", **options)
 for row in run.history.to_pylist():
     if (row["split"], row["name"]) == ("val", "accuracy"):
         job.epoch_done(row["value"], at=row["time"])

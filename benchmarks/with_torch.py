@@ -1,6 +1,6 @@
 """The job as a hand-tuned loop, alone or under torchrun: resident tensors, fused Adam, no training metrics.
 
-With the argument "graph", the whole step is captured as a CUDA graph; with "compiled", the model is compiled.
+The argument "graph" captures the whole step as a CUDA graph, and "compiled" compiles the model and the loss.
 """
 
 import os
@@ -18,7 +18,7 @@ torch.manual_seed(0)
 torch.backends.cudnn.benchmark = True
 images, labels = (tensor.to(job.DEVICE) for tensor in job.load("train"))
 val_images, val_labels = (tensor[rank::workers].contiguous().to(job.DEVICE) for tensor in job.load("val"))
-model = net = job.build_model("compiled" in sys.argv).to(job.DEVICE)
+model = net = job.build_model().to(job.DEVICE)
 if workers > 1:
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
@@ -29,10 +29,17 @@ def autocast():
     return torch.autocast(job.DEVICE, torch.bfloat16, cache_enabled=False) if job.MODEL.bf16 else nullcontext()
 
 
+def loss_of(x, y):
+    return F.cross_entropy(model(x), y.flatten())
+
+
+whole_loss_of = torch.compile(loss_of) if "compiled" in sys.argv else loss_of
+
+
 def step(rows):
     optimizer.zero_grad()
     with autocast():
-        loss = F.cross_entropy(model(images[rows]), labels[rows].flatten())
+        loss = (whole_loss_of if len(rows) * workers == job.MODEL.batch_size else loss_of)(images[rows], labels[rows])
     loss.backward()
     optimizer.step()
 

@@ -283,7 +283,19 @@ def test_format_3_opens_and_continues():
     assert [event.step for event in shown(run, "tensors")["note"]] == [5, 10, 15]
 
 
+def test_format_4_opens_and_continues():
+    """The fixture is `Toy(norm=True, train_for="1ep")` with keep=1 and log_every="5step", sharded over two workers."""
+    shutil.copytree(TESTS / "fixtures/format-4", "r")
+    run = ls.Run("r")
+    assert run.best.weights()["0.weight"].shape == (16, 6) and "workers" in run.usage["name"].to_pylist()
+    options = {"keep": 1, "log_every": "5step"}
+    expected = fit_here(Toy(norm=True, micro_batch=6), **options)
+    assert_close(
+        fit_here(Toy(norm=True, micro_batch=6), dir="r", **options).latest.weights(), expected.latest.weights(), 1e-6
+    )
+
+
 def test_a_newer_format_is_refused():
-    write("r/run.json", json.dumps({"product": "lockstep", "format": 4}))
-    with pytest.raises(ls.Refused, match=r"format 4.*Upgrade"):
+    write("r/run.json", json.dumps({"product": "lockstep", "format": 5}))
+    with pytest.raises(ls.Refused, match=r"format 5.*Upgrade"):
         fit_here(Toy(), dir="r")

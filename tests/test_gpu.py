@@ -135,6 +135,40 @@ def test_every_kind_of_column_reaches_the_card_with_no_wait(seconds, monkeypatch
     assert_same_run(ls.fit(toy(data, Looks)), expected)
 
 
+def test_rows_that_fit_stay_on_the_card_and_others_are_copied(monkeypatch):
+    from lockstep.datasets import card
+
+    copied, pinned = [], card.pinned
+    monkeypatch.setattr(card, "pinned", lambda tensor: copied.append(tensor.dtype) or pinned(tensor))
+    expected = ls.fit(Toy())
+    assert set(copied) == {torch.int64}  # Only the numbers of the rows.
+    monkeypatch.setattr("lockstep.trainers.memory._SHARE_FOR_DATA", 0)
+    assert_same_run(ls.fit(Toy()), expected)
+    assert torch.float64 in copied
+
+
+def test_auto_finds_a_micro_batch_that_fits_the_card():
+    row_bytes = torch.cuda.get_device_properties(0).total_memory // 200
+
+    class Hungry(Toy):
+        train_rows, batch_size, train_for = 512, 512, "2step"
+
+        def step(self, model, batch):
+            logits = model(batch["x"])
+            return {"loss": logits.repeat(1, row_bytes // 24).tanh().mean() if model.training else logits.mean()}
+
+    with pytest.raises(ls.RunFailed, match="Lower micro_batch"):
+        ls.fit(Hungry())
+    assert 16 <= ls.fit(Hungry(micro_batch="auto")).fields["micro_batch"] < 200
+
+
+def test_a_sharded_run_on_two_cards():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two cards")
+    run = ls.fit(Checked(), workers=2, shard=True, max_failures=0)
+    assert_close(run.latest.weights(), fit_here(Checked()).latest.weights(), 1e-6)
+
+
 def test_more_workers_than_cards_is_refused():
     with pytest.raises(ls.Refused, match=f"this machine has {torch.cuda.device_count()}"):
         ls.fit(Toy(), workers=torch.cuda.device_count() + 1)

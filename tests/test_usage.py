@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Toy, assert_same_run, fit_here, stop_and_resume
 
