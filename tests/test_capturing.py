@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from test_ready_made import SMALL, TWO, Kinds, TwoMasked
 from torch import nn
 from toys import Toy, assert_close, assert_same_run, fit_here, rows, values
 
@@ -130,6 +131,14 @@ def test_a_captured_run_is_the_run_uncaptured(card, trainer, capsys):
         card.assert_compiling_changes_nothing(trainer)
     assert card.replays == [20]  # All but the 6 short batches, and 4 before the capture.
     assert "not captured" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "trainer", [TwoMasked(**TWO), Kinds(**SMALL, class_weights=[1, 2, 3])], ids=["masks", "classes"]
+)
+def test_ready_made_trainers_are_captured(card, trainer):
+    card.assert_compiling_changes_nothing(trainer)
+    assert card.replays == [4]
 
 
 def test_a_captured_run_resumes_bit_for_bit(card):

@@ -14,6 +14,11 @@ def stateful(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return dict(found for name, value in attributes.items() for found in _search(name, value, set()))
 
 
+def is_users_object(part: Any) -> bool:
+    """Whether something with state is neither a module nor Lockstep's own, so that `step` may change it in any way."""
+    return not isinstance(part, torch.nn.Module) and not type(part).__module__.startswith("lockstep.")
+
+
 def placed_like(saved: Any, fresh: Any, device: torch.device) -> Any:
     """A saved state with each tensor where a fresh object keeps it or, if that has none yet, on the device."""
     return matched(saved, fresh, lambda tensor, twin: tensor.to(getattr(twin, "device", device)))

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.datasets import generators
 from lockstep.datasets.identity import is_installed
+from lockstep.trainers.kinds.objectives import Objective
 from lockstep.trainers.network import Network
 from lockstep.trainers.schedules import Following
 from lockstep.trainers.trainer import Progress
@@ -31,7 +32,8 @@ from lockstep.trainers.user_code import file_of
 
 _METHODS = ("step", "augment_batch")
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_OPAQUE = (Optimizer, LRScheduler, Following, Progress, types.ModuleType, logging.Logger)
+# An Objective keeps values only from one metric to the next.
+_OPAQUE = (Objective, Optimizer, LRScheduler, Following, Progress, types.ModuleType, logging.Logger)
 _MOST_ITEMS, _MOST_BYTES = 1000, 1 << 20
 
 

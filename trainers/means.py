@@ -212,8 +212,8 @@ def as_number(value: Any) -> Number:
 
 
 def count_true(flags: Tensor) -> Any:
-    """A number on the CPU, where NumPy counts several times faster, and a tensor on a GPU or under vmap."""
-    is_plain = flags.is_cpu and torch.func.debug_unwrap(flags) is flags
+    """A number on the CPU, where NumPy counts several times faster, and a tensor on a GPU, under vmap or compiled."""
+    is_plain = flags.is_cpu and not torch.compiler.is_compiling() and torch.func.debug_unwrap(flags) is flags
     return int(np.count_nonzero(flags.numpy())) if is_plain else flags.sum()
 
 

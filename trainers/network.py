@@ -17,7 +17,7 @@ from lockstep.datasets.feed import MicroBatch
 from lockstep.datasets.rows import copied
 from lockstep.datasets.seeds import derive
 from lockstep.trainers import gathering, layers, precision
-from lockstep.trainers.attributes import placed_like, stateful
+from lockstep.trainers.attributes import is_users_object, placed_like, stateful
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.buffers import Buffers
 from lockstep.trainers.group import Group
@@ -160,7 +160,7 @@ class Network:
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Training passes within this leave no gradient, and no change to what a checkpoint holds."""
-        plain = [part for part in self.stateful.values() if not isinstance(part, nn.Module)]
+        plain = [part for part in self.stateful.values() if is_users_object(part)]
         extra = [m for m in self.modules.modules() if type(m).get_extra_state is not nn.Module.get_extra_state]
         states = [(part.load_state_dict, copy.deepcopy(part.state_dict())) for part in plain]
         states += [(module.set_extra_state, copy.deepcopy(module.get_extra_state())) for module in extra]

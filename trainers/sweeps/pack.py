@@ -18,6 +18,7 @@ from lockstep.datasets.generators import seed_all
 from lockstep.datasets.rows import copied
 from lockstep.datasets.seeds import derive
 from lockstep.trainers import gathering, means
+from lockstep.trainers.attributes import is_users_object
 from lockstep.trainers.buffers import one_row_batch_norm
 from lockstep.trainers.learner import Learner
 from lockstep.trainers.means import Sums
@@ -52,7 +53,7 @@ def check_packable(learner: Learner) -> None:
     if overrides(learner.trainer, "after_update"):
         raise Unpackable("after_update may change the model in ways that the pack would not follow")
     for path, value in learner.stateful.items():
-        if not isinstance(value, nn.Module) and not type(value).__module__.startswith("lockstep."):
+        if is_users_object(value):
             raise Unpackable(f"step may change the state of self.{path}")
 
 
