@@ -14,6 +14,10 @@ from lockstep.trainers.standing import Standing
 from lockstep.trainers.trainer import Trainer
 
 
+class OtherOrigin(Refused):
+    """The run in the directory came from other weights, or from another checkpoint."""
+
+
 class Origin:
     """It is opened only when needed, since it may be gone once the run has a checkpoint of its own."""
 

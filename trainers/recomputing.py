@@ -40,6 +40,11 @@ def _forward(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
         return forward(*arguments)
     if torch.compiler.is_compiling() and not list(module.buffers()):
         return checkpoint(forward, *arguments, use_reentrant=False)
+    return _uncompiled(module, forward, *arguments)
+
+
+@torch.compiler.disable
+def _uncompiled(module: nn.Module, forward: Any, *arguments: Any) -> Any:
     return checkpoint(forward, *arguments, use_reentrant=False, context_fn=partial(_contexts, module))
 
 

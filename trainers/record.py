@@ -1,15 +1,14 @@
 """run.json: what a run was given, and how it stands."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.datasets.errors import Refused
+from lockstep.trainers.formats import Format
 from lockstep.trainers.storage import Folder
 
 NAME = "run.json"
-FORMAT = 4
+_FORMAT = Format("run", NAME, 4)
 
 
 @dataclass
@@ -31,24 +30,14 @@ class Record:
 
     @classmethod
     def read(cls, run: Folder) -> "Record":
-        try:
-            return cls.parse(run.read(NAME), str(run))
-        except (FileNotFoundError, NotADirectoryError):
-            raise Refused(f"{run} is not a run: it has no {NAME}.") from None
+        return cls.parse(_FORMAT.read(run), str(run))
 
     @classmethod
     def parse(cls, text: bytes, run: str) -> "Record":
-        try:
-            stored = json.loads(text)
-            version = stored.pop("format")
-            if stored.pop("product") == "lockstep" and version in range(1, FORMAT + 1):
-                return cls(**(_from_format_1(stored) if version == 1 else stored))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise Refused(f"{run} is not a run: its {NAME} is damaged, or another program's.") from None
-        raise Refused(f"{run} has format {version}, and this Lockstep reads up to {FORMAT}. Upgrade Lockstep.")
+        return _FORMAT.parse(text, run, lambda own, version: cls(**(_from_format_1(own) if version == 1 else own)))
 
     def text(self) -> bytes:
-        return json.dumps({"product": "lockstep", "format": FORMAT, **vars(self)}, indent=2).encode()
+        return _FORMAT.text(vars(self))
 
     def write(self, run: Folder) -> None:
         run.write(NAME, self.text())

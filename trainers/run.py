@@ -60,10 +60,7 @@ class Run:
     @property
     def status(self) -> str:
         """One of "running", "finished", "stopped" (by a signal), "failed" and "killed"."""
-        if Lock(self.folder).is_held():
-            return "running"
-        status = Record.read(self.folder).status
-        return "killed" if status == "running" else status
+        return Lock(self.folder).status(lambda: Record.read(self.folder).status)
 
     @property
     def history(self) -> pa.Table:

@@ -16,7 +16,7 @@ from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
 from lockstep.trainers.loop import Cutting, Rehearsal, Resume, Rollback, Training
 from lockstep.trainers.options import Options
-from lockstep.trainers.origin import Origin
+from lockstep.trainers.origin import Origin, OtherOrigin
 from lockstep.trainers.record import Record
 from lockstep.trainers.recorder import Recorder
 from lockstep.trainers.signals import Signals
@@ -191,8 +191,9 @@ class Start:
         defaults = provenance.defaults(self._trainer)
         evaluated = self.keeper.has_evaluation
         changes = continuation.rewrites(old, self._record, defaults, not_shorter=not_shorter, evaluated=evaluated)
-        if changes := changes + self._origin.changes(old):
-            raise Refused(
+        of_origin = self._origin.changes(old)
+        if changes := changes + of_origin:
+            raise (OtherOrigin if of_origin else Refused)(
                 f"{self.folder} holds a run whose past these changes would rewrite:\n  "
                 + "\n  ".join(changes)
                 + "\nUndo them to continue it, or use another dir, with fork= to go on from a checkpoint."

@@ -12,6 +12,7 @@ from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.display import format_path
 from lockstep.trainers.fields import without_credentials
 from lockstep.trainers.options import Options
+from lockstep.trainers.origin import OtherOrigin
 from lockstep.trainers.run import Run
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.trainer import Trainer
@@ -55,9 +56,7 @@ class Stages:
             trainer.init_from = self.checkpoint
         try:
             run = self._cluster.fit(trainer, **self._in_stage(name, options))
-        except Refused as refusal:
-            if "\n  init_from: " not in str(refusal):
-                raise
+        except OtherOrigin as refusal:
             raise Refused(
                 f"{refusal}\nIf an earlier stage has moved on, delete or rename this one, to train it anew."
             ) from None
