@@ -8,20 +8,17 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import Feed, Share
-from lockstep.trainers import codec, layout, memory, sizing
+from lockstep.trainers import codec, layout
 from lockstep.trainers.checkpoints import name_at
 from lockstep.trainers.durations import Duration
 from lockstep.trainers.evaluator import Evaluator, Verdict
 from lockstep.trainers.events import Snapshot, Started
 from lockstep.trainers.hooks import Hooks
 from lockstep.trainers.learner import Diverged, Learner
-from lockstep.trainers.options import Options
 from lockstep.trainers.packer import LARGE_BYTES, Packer
 from lockstep.trainers.profiling import Profiler
 from lockstep.trainers.ranking import Metrics, Monitor
@@ -30,35 +27,10 @@ from lockstep.trainers.reporter import Reporter
 from lockstep.trainers.standing import Standing
 from lockstep.trainers.stepper import Outcome, Stepper
 from lockstep.trainers.tasks import Rank
-from lockstep.trainers.trainer import Progress, pass_rows, plan
+from lockstep.trainers.trainer import pass_rows
 
-
-@dataclass(frozen=True)
-class Resume:
-    """A checkpoint to start from."""
-
-    standing: Standing
-    files: dict[str, Any]
-    is_fork: bool = False
-    skip_to: int | None = None
-    """After a divergence, the step to carry on with."""
-
-
-@dataclass(frozen=True)
-class Cutting:
-    """The micro-batch of a run, which its workers may have found after its Trainer was sent to them."""
-
-    rows: int
-    searches: bool
-    """Whether they are to find the largest that fits, up to `rows`."""
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    """Cuts a run short, with its schedule as it would be."""
-
-    last_step: int
-    eval_micro_batches: int | None
+if TYPE_CHECKING:
+    from lockstep.trainers.training import Resume, Training
 
 
 @dataclass(frozen=True)
@@ -69,41 +41,10 @@ class Rollback:
     cause: str
 
 
-@dataclass(frozen=True)
-class Training:
-    """The `Task` of a run."""
-
-    options: Options
-    dir: str
-    cutting: Cutting
-    resume: Resume | None
-    initial: dict[str, Any] | None = None
-    """The state of `init_from`."""
-    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """What `build_data` set, for checkpoints to hold."""
-    rehearsal: Rehearsal | None = None
-
-    def run(self, rank: Rank, goes_on: Callable[[], bool] = lambda: True) -> str | Rollback | None:
-        """Train to the end, and say what ended it. None means that a stop was requested, or that `goes_on`, which
-        is asked at the start and after each evaluation, said no."""
-        order, total = plan(rank.trainer, rank.splits["train"])
-        vars(rank.trainer)["micro_batch"] = self.cutting.rows
-        with rank.working(Progress(0, total, order), self.options) as feeds, torch.enable_grad():
-            loop = Loop(self, rank, feeds)
-            memory.keep_data_on_card(feeds, rank.group, self.options)
-            if self.cutting.searches:
-                rows = sizing.search(loop.learner, feeds["train"], rank.group, self.options)
-                vars(rank.trainer)["micro_batch"] = rows
-                rank.group.say(f"Chose micro_batch={rows}.")
-                for feed in feeds.values():
-                    feed.cut_into(rows)
-            return loop.run(goes_on)
-
-
 class Loop:
     """One rank's part in a run. `run` takes its steps; a pack of trials calls the other methods in the same way."""
 
-    def __init__(self, task: Training, rank: Rank, feeds: Mapping[str, Feed]) -> None:
+    def __init__(self, task: "Training", rank: Rank, feeds: Mapping[str, Feed]) -> None:
         trainer, group, options = rank.trainer, rank.group, task.options
         self._task, self._trainer, self._group, self._link, self._feed = task, trainer, group, rank.link, feeds["train"]
         self._order, self._total = trainer.progress.order, trainer.progress.total_steps
@@ -343,7 +284,7 @@ class Loop:
     def _checkpoint_path(self) -> str:
         return f"{self._task.dir}/{name_at(self.standing.step)}"
 
-    def _restore(self, resume: Resume) -> Standing:
+    def _restore(self, resume: "Resume") -> Standing:
         state, standing = self.learner.unpack(resume.files), copy.deepcopy(resume.standing)
         resume.files.clear()  # They would otherwise stay in memory for the whole run.
         if resume.is_fork:

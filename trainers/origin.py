@@ -7,11 +7,11 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.order import Order
 from lockstep.trainers import weights
 from lockstep.trainers.checkpoints import Checkpoint
-from lockstep.trainers.loop import Resume
 from lockstep.trainers.options import Options
 from lockstep.trainers.record import Record
 from lockstep.trainers.standing import Standing
 from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.training import Resume
 
 
 class OtherOrigin(Refused):

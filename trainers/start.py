@@ -14,7 +14,7 @@ from lockstep.trainers import codec, continuation, directory, inbox, provenance
 from lockstep.trainers.display import Display, format_metrics, format_path
 from lockstep.trainers.keeper import Keeper
 from lockstep.trainers.lock import Lock
-from lockstep.trainers.loop import Cutting, Rehearsal, Resume, Rollback, Training
+from lockstep.trainers.loop import Rollback
 from lockstep.trainers.options import Options
 from lockstep.trainers.origin import Origin, OtherOrigin
 from lockstep.trainers.record import Record
@@ -22,6 +22,7 @@ from lockstep.trainers.recorder import Recorder
 from lockstep.trainers.signals import Signals
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.trainer import Trainer, plan
+from lockstep.trainers.training import Cutting, Rehearsal, Resume, Training
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from lockstep.cluster.sweeps.plan import Plan
 from lockstep.cluster.sweeps.stock import Stock
 from lockstep.trainers import board, checkpoints, history, provenance
 from lockstep.trainers.events import Event, Logged
-from lockstep.trainers.loop import Training
 from lockstep.trainers.pointers import Pointer
 from lockstep.trainers.ranking import Monitor, metric_key
 from lockstep.trainers.start import starting
 from lockstep.trainers.sweeps.isolation import with_changes
 from lockstep.trainers.sweeps.ledger import Trial
+from lockstep.trainers.training import Training
 
 
 class OpenTrial:

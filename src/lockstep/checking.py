@@ -14,11 +14,11 @@ from lockstep.fitting import start
 from lockstep.trainers import codec
 from lockstep.trainers.checkpoints import Checkpoint
 from lockstep.trainers.display import format_metrics
-from lockstep.trainers.loop import Rehearsal
 from lockstep.trainers.options import Options
 from lockstep.trainers.run import Run
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.training import Rehearsal
 
 _STEPS, _EVAL_MICRO_BATCHES = 4, 8
 

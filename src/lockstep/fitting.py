@@ -10,7 +10,7 @@ from lockstep.datasets.splits import make_readable, serving
 from lockstep.trainers import control, provenance
 from lockstep.trainers.display import format_path, format_time
 from lockstep.trainers.fields import without_credentials
-from lockstep.trainers.loop import Rehearsal, Rollback
+from lockstep.trainers.loop import Rollback
 from lockstep.trainers.options import Options
 from lockstep.trainers.preparation import check_monitor, prepare
 from lockstep.trainers.run import Run
@@ -18,6 +18,7 @@ from lockstep.trainers.signals import Signals
 from lockstep.trainers.start import starting
 from lockstep.trainers.storage import Folder
 from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.training import Rehearsal
 
 
 def fit(trainer: Trainer, **options: Any) -> Run:

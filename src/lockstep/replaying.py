@@ -12,7 +12,6 @@ from lockstep.fitting import start
 from lockstep.trainers import directory
 from lockstep.trainers.display import format_path
 from lockstep.trainers.fields import recorded
-from lockstep.trainers.loop import Rehearsal
 from lockstep.trainers.options import Options
 from lockstep.trainers.pointers import Pointer
 from lockstep.trainers.provenance import recorded_fields
@@ -21,6 +20,7 @@ from lockstep.trainers.storage import Folder
 from lockstep.trainers.sweeps.ledger import SweepRecord
 from lockstep.trainers.sweeps.sweep import Sweep
 from lockstep.trainers.trainer import Trainer
+from lockstep.trainers.training import Rehearsal
 
 
 def replay(trainer: Trainer, sweep: Sweep | str | os.PathLike[str], **options: Any) -> Run:

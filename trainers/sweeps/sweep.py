@@ -99,9 +99,11 @@ class Sweep:
         if words:
             typed = [f"{name}={_typed(v)}" for name, v in values.items()]
             return shlex.join([*words["program"], *["train"] * words["names_train"], *words["arguments"], *typed])
-        run = Run(self.folder / lineage[0].name).fields
+        winner = run_json.Record.read(self.folder / lineage[0].name)
+        run = winner.fields
         fields = given | {name: values.get(name, run[name]) for name in (name.partition(".")[0] for name in values)}
         options = f", workers={record.workers}" * (record.workers > 1)
+        options += ", shard=True" * bool(winner.options.get("shard"))
         options += f", fork={record.method['fork']!r}" * bool(record.method["fork"])
         return f"ls.fit({record.trainer}({_keywords(fields, objects)}){options})"
 

@@ -14,7 +14,7 @@ from lockstep.datasets.feed import Feed
 from lockstep.trainers import memory, tracebacks
 from lockstep.trainers.events import Asked, Event, Left, Link, Snapshot, Turn
 from lockstep.trainers.learner import Diverged
-from lockstep.trainers.loop import Loop, Training
+from lockstep.trainers.loop import Loop
 from lockstep.trainers.network import Network, at_work
 from lockstep.trainers.storage import CannotWrite
 from lockstep.trainers.sweeps.isolation import as_in, with_changes
@@ -22,6 +22,7 @@ from lockstep.trainers.sweeps.pack import Pack, Unpackable, check_packable
 from lockstep.trainers.sweeps.watching import EVERYTHING, watching
 from lockstep.trainers.tasks import Rank
 from lockstep.trainers.trainer import Progress, Trainer, plan
+from lockstep.trainers.training import Training
 
 
 @dataclass(frozen=True)
