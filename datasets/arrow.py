@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from lockstep.datasets import ragged
 from lockstep.datasets.columns import Block, Column, count_rows
-from lockstep.datasets.errors import Refused
+from lockstep.datasets.errors import Refused, fill_advice
 
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 
@@ -46,11 +46,9 @@ def convert(array: pa.Array, field: pa.Field, what: str, fill: Any = None) -> Co
         if isinstance(fill, list) == (level < depth) and fill is not None:
             array = _filled(array, fill, what)
         if array.null_count:
-            raise Refused(
-                f"{what} has missing values, which a tensor cannot hold. "
-                f"Give fill={{{field.name!r}: {'[]' if level < depth else '...'}}}, "
-                "or leave the column out with columns=[...]."
-            )
+            for_lists = f"Give fill={{{field.name!r}: []}}, or leave the column out with columns=[...]."
+            advice = for_lists if level < depth else fill_advice(field.name)
+            raise Refused(f"{what} has missing values, which a tensor cannot hold. {advice}")
         if level < depth:
             lengths.append(_list_lengths(array))
             array = array.flatten()

@@ -1,7 +1,8 @@
 """A data set, and what users do with one."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from torch.utils.data import default_collate
 from lockstep.datasets import mapping, packing, partition, scanning
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.live import Chain, Live
+from lockstep.datasets.rows import values_of
 from lockstep.datasets.source import Source
 from lockstep.datasets.views import Subset
 
@@ -30,6 +32,16 @@ class Sampling:
     drop_last: bool = False
 
 
+@dataclass(frozen=True)
+class Coding:
+    """What `encode` was asked for one column."""
+
+    unknown: str | None
+    """The name that stands for values with no index of their own."""
+    min_rows: int
+    classes: list[Any] | None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Data:
     """A data set. Each method gives a new one. docs/data.md and docs/transforms.md describe them."""
@@ -42,9 +54,9 @@ class Data:
     """The rows that `skip_bad` left out."""
     live: Live = field(default_factory=Live)
     sampling: Sampling = field(default_factory=Sampling)
-    scaled: tuple[str, ...] = ()
-    coded: Mapping[str, str | None] = field(default_factory=dict)
-    """The columns to encode, each with the name that stands for unseen values."""
+    scaled: Mapping[str, str | None] = field(default_factory=dict)
+    """The columns to standardize, each with what becomes of its missing values."""
+    coded: Mapping[str, Coding] = field(default_factory=dict)
     padding: str | None = None
     mapped: bool = False
     """Whether a function has seen the class indices, which can then no longer be changed."""
@@ -59,6 +71,13 @@ class Data:
     def columns(self) -> list[str]:
         """The names of the stored columns."""
         return [name for name in self.source.names if not name.startswith("lockstep.")]
+
+    def values(self, column: str) -> list[Any]:
+        """One column of all rows as it is stored, before `standardize`, `encode` and `augment`."""
+        self._check_stored("values")
+        [name] = self._names([column], "values")
+        found = [block[name] for block in scanning.scan(self.source.select([name]))]
+        return [v for part in found for v in (part.tolist() if getattr(part, "ndim", 0) == 1 else values_of(part))]
 
     def select(self, *columns: str) -> "Data":
         """Only these columns. Where the format allows, the others are never read."""
@@ -186,19 +205,33 @@ class Data:
         folds = self._deal([1 / of] * of, seed, stratify, group, "fold")
         return {"train": self._part(folds != index, "train"), "val": self._part(folds == index, "val")}
 
-    def standardize(self, *columns: str) -> "Data":
-        """Give these columns mean 0 and deviation 1 in float32, by the training rows, in every split."""
+    def standardize(self, *columns: str, missing: Literal["mean", "keep"] | None = None) -> "Data":
+        """Give these columns mean 0 and deviation 1 in float32, by the training rows, in every split.
+
+        With `missing`, NaN counts in neither, and then becomes the mean or is kept.
+        """
+        if missing not in ("mean", "keep", None):
+            raise Refused(f"missing={missing!r} is not valid. Give 'mean' or 'keep'.")
         if self.live.evaluation:
             raise self._needs_cache("standardize")
         self._check_before_augment("standardize")
-        return replace(self, scaled=(*self.scaled, *self._names(columns, "standardize")))
+        return replace(self, scaled={**self.scaled, **dict.fromkeys(self._names(columns, "standardize"), missing)})
 
-    def encode(self, *columns: str, unknown: str | None = None) -> "Data":
-        """Replace categories by indices, by the training rows, in every split. `unknown` names one more for others."""
+    def encode(
+        self, *columns: str, unknown: str | None = None, min_rows: int = 1, classes: Iterable[Any] | None = None
+    ) -> "Data":
+        """Replace categories by indices in every split: those of `classes`, or else those in `min_rows` training rows.
+
+        `unknown` names one more index, for all other values.
+        """
+        check_count(min_rows, "min_rows")
+        if min_rows > 1 and (unknown is None or classes is not None):
+            raise Refused("min_rows gives rare values the index of unknown=. Name that, and leave classes= out.")
+        coding = Coding(unknown, min_rows, None if classes is None else _checked_classes(classes))
         if self.live.evaluation:
             raise self._needs_cache("encode")
         self._check_before_augment("encode")
-        return replace(self, coded={**self.coded, **dict.fromkeys(self._names(columns, "encode"), unknown)})
+        return replace(self, coded={**self.coded, **dict.fromkeys(self._names(columns, "encode"), coding)})
 
     def sample(self, weights: Any = None, *, rows: int | None = None) -> "Data":
         """Draw training rows in proportion to a column or an array. An epoch has `rows`, or as many as there are."""
@@ -308,6 +341,18 @@ class Data:
 def _check_function(function: Any, method: str) -> None:
     if not callable(function):
         raise Refused(f".{method} takes a function, and got a {type(function).__name__}.")
+
+
+def _checked_classes(given: Iterable[Any]) -> list[Any]:
+    # A set's order differs from one start to the next.
+    ordered = isinstance(given, Iterable) and not isinstance(given, str | set | frozenset)
+    names = [name.item() if hasattr(name, "item") else name for name in given] if ordered else []
+    if not names or not all(isinstance(name, str | int | None) for name in names):
+        raise Refused(f"classes={given!r:.80} is not valid. Give a list of texts or whole numbers, in order of index.")
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise Refused(f"classes has {name!r} {count} times. Give each once.")
+    return names
 
 
 def _check_cache(where: str) -> None:

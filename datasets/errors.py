@@ -20,6 +20,14 @@ class NoRoom(RunFailed):
     """The cluster has no place for the workers."""
 
 
+def fill_advice(column: str) -> str:
+    """The ways out of a gap among numbers."""
+    return (
+        f"Give fill={{{column!r}: 0}} or another value; or fill={{{column!r}: math.nan}} and then "
+        ".standardize(..., missing='mean') or .encode; or leave the column out with columns=[...]."
+    )
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest known one, or else all of them."""
     names = sorted(known)

@@ -67,8 +67,8 @@ def mix(parts: Sequence[Any], weights: Sequence[float] | None = None, *, rows: i
         sum(part.skipped for part in sets),
         live,
         Sampling(_row_weights(sets, weights, rows), None, rows, by_length, weights is not None),
-        tuple(dict.fromkeys(name for part in sets for name in part.scaled)),
-        {name: unknown for part in sets for name, unknown in part.coded.items()},
+        {name: missing for part in sets for name, missing in part.scaled.items()},
+        {name: coding for part in sets for name, coding in part.coded.items()},
         next(filter(None, (part.padding for part in sets)), None),
         any(part.mapped for part in sets),
     )

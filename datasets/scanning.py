@@ -17,8 +17,9 @@ _MOST_THREADS = 16
 
 
 def check_faults(source: Source) -> None:
-    for fault in source.faults.values():
-        raise Refused(fault)
+    for name, fault in source.faults.items():
+        others = [other for other in source.faults if other != name]
+        raise Refused(fault + f" These columns cannot be used as they are either: {others!s:.300}" * bool(others))
 
 
 def find_name(name: str, known: list[str], where: str = "The data") -> str:

@@ -120,7 +120,9 @@ def as_set(name: Any, value: Any) -> Data:
         raise Refused(f"build_data named a data set {name!r}. Use a string with no '/'.")
     data = adopt({"index": np.arange(value)} if type(value) is int else value, f"the {name!r} data")
     if not len(data):
-        raise Refused(f"The {name!r} data has no rows" + (f": all {data.skipped} are bad." if data.skipped else "."))
+        bad = f": all {data.skipped} are bad. Leave skip_bad out to see why."
+        advice = ". Check its files or arrays, and any .filter."
+        raise Refused(f"The {name!r} data has no rows{bad if data.skipped else advice}")
     return data
 
 

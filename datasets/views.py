@@ -58,11 +58,19 @@ class Subset(View):
 
 
 class Converted(View):
-    """With cheap functions applied to whole columns as they are read. `change` says what they do."""
+    """With cheap functions applied to whole columns as they are read. `change` says what they do.
 
-    def __init__(self, parent: Source, functions: Mapping[str, Callable[[Column], Column]], change: Any) -> None:
+    `fitted` is what they took from other data. It is not in the fingerprint, which that data's own covers.
+    """
+
+    def __init__(
+        self, parent: Source, functions: Mapping[str, Callable[[Column], Column]], change: Any, fitted: Any = None
+    ) -> None:
         super().__init__(parent, change)
-        self._functions = functions
+        self._functions, self._fitted = functions, checksum(fitted)
+
+    def key(self) -> str:
+        return f"{super().key()} {self._fitted}"
 
     def read(self, rows: np.ndarray, epoch: int = 0) -> Iterator[Block]:
         for block in self._parent.read(rows, epoch):

@@ -118,9 +118,7 @@ class Trained:
     def fitted(self) -> Fitted:
         if not self._notes:
             return fit({n: preparation.without_classes(self.trainer, d) for n, d in as_sets(self._built).items()})
-        asked = {
-            name: unknown for d in self._built.values() if isinstance(d, Data) for name, unknown in d.coded.items()
-        }
+        asked = {name: c.unknown for d in self._built.values() if isinstance(d, Data) for name, c in d.coded.items()}
         return Fitted(self._notes["classes"], self._notes["scales"], self._notes.get("coded", asked))
 
     @property

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
-from lockstep.datasets.errors import Refused
+from lockstep.datasets.errors import Refused, fill_advice
 from lockstep.datasets.files import Files
 from lockstep.datasets.formats import cells, text
 from lockstep.datasets.formats.header import Header, find_header
@@ -70,7 +70,7 @@ def read(
             if forms[name] != "text" and tally.first_gap and text.fold(name) not in map(text.fold, fill):
                 faults[name] = (
                     f"Column {name!r} has missing values, first in {tally.first_gap}, which a tensor cannot hold. "
-                    f"Give fill={{{name!r}: ...}}, or leave the column out with columns=[...]."
+                    + fill_advice(name)
                 )
         for path, _, _, table in reader.tables(texts(), columns):
             yield path, pa.table({n: cells.convert(table[n].combine_chunks(), form) for n, form in forms.items()})

@@ -34,10 +34,12 @@ def spelled(column: Column, known: Mapping[Column, Any], role: str) -> Column:
     return column if column in known else alike[0]
 
 
-def default_target(known: Mapping[Column, str]) -> Column:
+def default_target(known: Mapping[Column, str], trained: Mapping[Column, str] = {}) -> Column:
+    """Data that lacks it gets that of the training data, so that the error can name what is missing."""
     if all(isinstance(name, int) for name in known):
         return len(known) - 1
-    found = [name for name in known if str(name).lower() in TARGETS]
+    own, usual = ([name for name in names if str(name).lower() in TARGETS] for names in (known, trained))
+    found = own or usual
     if len(found) != 1:
         raise Refused(f"Which of the columns {list(known)} is to be predicted? Name it in the field targets.")
     return found[0]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lockstep.datasets.errors import Refused
+from lockstep.trainers import misfits
 from lockstep.trainers.kinds import columns
 from lockstep.trainers.kinds.columns import Column
 
@@ -19,9 +20,12 @@ Entry = Column | list[Column]
 class Inputs:
     """Entries go by name if the model has a parameter for each, and otherwise by position."""
 
-    def __init__(self, entries: Sequence[Entry], parameters: list[str], batch: Batch, floats: set[str]) -> None:
-        """`floats` names the columns that held floats in training, in lower case. A text file may lose that."""
-        self._floats = floats
+    def __init__(
+        self, entries: Sequence[Entry], parameters: list[str], batch: Batch, floats: set[str], indices: set[str]
+    ) -> None:
+        """`floats` names the columns that held floats in training, which a text file may lose, and `indices` those
+        that the model looks up. Both are in lower case."""
+        self._floats, self._indices = floats, indices
         self.entries: list[Entry] = [
             [columns.spelled(c, batch, "inputs") for c in entry]
             if isinstance(entry, list)
@@ -39,7 +43,7 @@ class Inputs:
 
     def call(self, model: Any, batch: Batch) -> Any:
         dtype = self._dtype = self._dtype or columns.model_dtype(model)
-        arguments = [_argument(entry, batch, dtype, self._floats) for entry in self.entries]
+        arguments = [self._argument(entry, batch, dtype) for entry in self.entries]
         keywords = dict(zip(self._roles, arguments, strict=True)) if self._by_name else {}
         real = self.real(batch) if self._open else None
         if "attention_mask" in self._open and real is not None:
@@ -47,7 +51,12 @@ class Inputs:
         if "lengths" in self._open:
             timed = batch[self._timed(batch)]
             keywords["lengths"] = (timed.new_ones(timed.shape[:2], dtype=torch.bool) if real is None else real).sum(1)
-        return model(*() if self._by_name else arguments, **keywords)
+        try:
+            return model(*() if self._by_name else arguments, **keywords)
+        except misfits.ERRORS as error:
+            given = ", ".join(map(misfits.outline, self.entries, arguments))
+            misfits.note(error, f"The model was given {given}. If it expects others, change it or the field inputs.")
+            raise
 
     def real(self, batch: Batch) -> Tensor | None:
         """The mask of the frames that are not padding, if the batch tells."""
@@ -60,6 +69,16 @@ class Inputs:
                 return within(batch[f"{name}_lengths"], batch[name])
         has_lengths = not isinstance(lengths, list) and lengths in batch
         return within(batch[lengths], batch[self._timed(batch)]) if has_lengths else None
+
+    def _argument(self, entry: Entry, batch: Batch, dtype: torch.dtype) -> Any:
+        if not isinstance(entry, list):
+            was_float = isinstance(batch[entry], Tensor) and str(entry).casefold() in self._floats
+            return batch[entry].to(dtype) if was_float else columns.as_input(batch[entry], dtype)
+        if texts := [name for name in entry if not isinstance(batch[name], Tensor)]:
+            raise Refused(f"The input {texts[0]!r} holds no numbers. Add .encode({texts[0]!r}), or leave it out.")
+        if self._indices and all(str(name).casefold() in self._indices for name in entry):
+            dtype = torch.int64
+        return torch.cat([batch[name].reshape(len(batch[name]), -1).to(dtype) for name in entry], 1)
 
     def _candidates(self, batch: Batch) -> list[Column]:
         """All columns, where the user's own `forward` chooses among them."""
@@ -80,12 +99,3 @@ def parameters_of(model: Any) -> list[str]:
 
 def within(lengths: Tensor, padded: Tensor) -> Tensor:
     return torch.arange(padded.shape[1], device=padded.device) < lengths.reshape(-1, 1)
-
-
-def _argument(entry: Entry, batch: Batch, dtype: torch.dtype, floats: set[str]) -> Any:
-    if not isinstance(entry, list):
-        was_float = isinstance(batch[entry], Tensor) and str(entry).casefold() in floats
-        return batch[entry].to(dtype) if was_float else columns.as_input(batch[entry], dtype)
-    if texts := [name for name in entry if not isinstance(batch[name], Tensor)]:
-        raise Refused(f"The input {texts[0]!r} holds no numbers. Add .encode({texts[0]!r}), or leave it out.")
-    return torch.cat([batch[name].reshape(len(batch[name]), -1).to(dtype) for name in entry], 1)

@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.datasets.batches import IGNORED_LABEL
 from lockstep.datasets.errors import Refused
@@ -155,10 +155,12 @@ class Supervised(Trainer):
             taken = [name for one in objectives for name in (one.column, one.target.mask) if name is not None]
             entries = columns.default_inputs(known, taken, parameters)
         floats = {str(name).casefold() for name, holds in known.items() if holds == "float"}
-        return Layout(Inputs(entries or [], parameters, batch, floats), objectives)
+        embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in model.modules())
+        indices = {str(name).casefold() for name in self._fitted("classes")} if embeds else set()
+        return Layout(Inputs(entries or [], parameters, batch, floats, indices), objectives)
 
     def _targets(self, known: abc.Mapping[Column, str]) -> dict[Column, Target]:
-        given = columns.default_target(known) if self.targets is None else self.targets
+        given = columns.default_target(known, self._seen.contents) if self.targets is None else self.targets
         targets = (
             given if isinstance(given, dict) else dict.fromkeys(given if isinstance(given, list) else [given], Target())
         )
