@@ -46,7 +46,7 @@ _FORMATS = {
     "arrow": _Format("ipc.Ipc", (".arrow", ".arrows", ".feather", ".ipc"), 1),
     "numpy": _Format("npy.Npy", (".npy", ".npz"), 1),
     "webdataset": _Format("shards.Shards", (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"), 1),
-    "images": _Format("folders.Images", IMAGE_SUFFIXES, 1),
+    "images": _Format("folders.images", IMAGE_SUFFIXES, 1),
     "audio": _Format("folders.Sounds", AUDIO_SUFFIXES, 1),
     "csv": _Format("delimited.read", _compressed(".csv", ".tsv", ".tab"), 2),
     "jsonl": _Format("json_lines.read", _compressed(".jsonl", ".ndjson"), 2),
@@ -117,7 +117,8 @@ def _build(
     reader: Callable[..., Source], given: Any, what: str, window: int | None, options: Mapping[str, Any], where: str
 ) -> Data:
     known = list(inspect.signature(reader).parameters)[1:]
-    decodes = isinstance(reader, type) and issubclass(reader, Encoded)
+    made = reader if isinstance(reader, type) else inspect.signature(reader).return_annotation
+    decodes = isinstance(made, type) and issubclass(made, Encoded)
     allowed = {*known, "columns", *["skip_bad"] * decodes}
     for name in options.keys() - allowed:
         raise Refused(f"{name}= is not an option for {what}. {suggest(name, allowed | {'window'})}")

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -46,21 +47,12 @@ class ImageDecoder:
             raise Refused(f"An image has 1, 3 or 4 channels, and at most {MOST_PIXELS:,} pixels.")
 
     def __call__(self, data: bytes) -> np.ndarray:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+        from PIL import Image, ImageOps
 
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                image: Any = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-        except UnidentifiedImageError:
-            raise ValueError("it is in no format that Pillow knows" if data else "it is empty or missing") from None
-        except Image.DecompressionBombError:
-            image = None
-        if image is None or image.width * image.height > MOST_PIXELS:
-            raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels")
-        size: Any = (self.size, self.size) if isinstance(self.size, int) else self.size and tuple(self.size[::-1])
+        image, size = _open_image(data), _width_first(self.size)
         if size:
             image.draft(None, (max(size),) * 2)  # A JPEG decodes far sooner at a half, a quarter or an eighth.
-        if ("exif" in image.info or image.format == "TIFF") and image.getexif().get(_ORIENTATION, 1) != 1:
+        if _orientation(image) != 1:
             image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them.
             values = np.asarray(image)
@@ -78,6 +70,87 @@ class ImageDecoder:
             image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
         planes = b"".join(image.tobytes("raw", band) for band in mode)
         return np.frombuffer(planes, np.uint8).reshape(self.channels, image.height, image.width)
+
+
+@dataclass(frozen=True)
+class MaskDecoder:
+    """Gives int64 HW, turned and cut as `ImageDecoder` does its picture, and with no two values ever blended."""
+
+    size: int | tuple[int, int] | None
+    values: Mapping[Any, int]
+    """The index for a stored number or colour. Other numbers stay."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.values, Mapping) or not all(
+            isinstance(index, int) and np.shape(stored) in ((), (3,)) and np.asarray(stored).dtype.kind in "iu"
+            for stored, index in self.values.items()
+        ):
+            raise Refused(
+                f"mask_values={self.values!r:.80} is not valid. Give an index for each stored number or colour, like "
+                "{255: 1} or {(0, 0, 0): 0, (255, 0, 0): 1}."
+            )
+
+    def __call__(self, data: bytes) -> np.ndarray:
+        from PIL import Image, ImageOps
+
+        image, size = _open_image(data), _width_first(self.size)
+        if image.format in ("JPEG", "MPO") or image.mode == "F":
+            raise Refused("a JPEG or floats hold no exact indices of classes. Save the masks as PNG")
+        image = ImageOps.exif_transpose(image) if _orientation(image) != 1 else image
+        if size and image.size != size:
+            image = ImageOps.fit(image, size, Image.Resampling.NEAREST)
+        by_colour = any(isinstance(stored, tuple) for stored in self.values)
+        if len(image.getbands()) == 1 and not by_colour:
+            pixels = np.asarray(image).astype(np.int64)
+        else:
+            pixels = np.asarray(image.convert("RGB")).astype(np.int64) @ np.array([1 << 16, 1 << 8, 1], np.int64)
+            by_colour = True
+        found, places = np.unique(pixels, return_inverse=True)
+        indices = [self._of_colour(value) if by_colour else self.values.get(value, value) for value in found.tolist()]
+        mask: np.ndarray = np.array(indices, np.int64)[places].reshape(pixels.shape)
+        return mask
+
+    def _of_colour(self, packed: int) -> int:
+        colour = tuple(packed.to_bytes(3))
+        if colour in self.values:
+            return self.values[colour]
+        if len(set(colour)) > 1:
+            raise Refused(f"it has the colour {colour}. Give each its index, as in mask_values={{{colour}: 1}}")
+        return self.values.get(colour[0], colour[0])
+
+
+def upright_size(data: bytes) -> tuple[int, int] | None:
+    """A picture's width and height from its header, or None if that cannot be read."""
+    try:
+        image = _open_image(data)
+        # Pillow reports a TIFF's size as it will be once upright.
+        is_turned = image.format != "TIFF" and _orientation(image) > 4
+    except Exception:  # Its decoder says what is wrong.
+        return None
+    return (image.height, image.width) if is_turned else (image.width, image.height)
+
+
+def _open_image(data: bytes) -> Any:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError("it is in no format that Pillow knows" if data else "it is empty or missing") from None
+    except Image.DecompressionBombError:
+        image = None
+    if image is None or image.width * image.height > MOST_PIXELS:
+        raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels")
+    return image
+
+
+def _orientation(image: Any) -> Any:
+    return image.getexif().get(_ORIENTATION, 1) if "exif" in image.info or image.format == "TIFF" else 1
+
+
+def _width_first(size: int | tuple[int, int] | None) -> Any:
+    return (size, size) if isinstance(size, int) else size and tuple(size[::-1])
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lockstep.datasets.batches import IGNORED_LABEL
 from lockstep.datasets.errors import Refused, suggest
+from lockstep.trainers.kinds import segments
 from lockstep.trainers.kinds.targets import Target, metrics_by_name, resolved
 from lockstep.trainers.means import Mean, count_true
 from lockstep.trainers.pools import Score
@@ -71,6 +72,10 @@ class Objective:
         self._weights = None if weights is None else torch.tensor(weights, dtype=torch.float64, device=device)
         given = metrics_by_name(self.default_metrics if target.metrics is None else target.metrics)
         self._metrics = {name: name for name in self.built_in if all_metrics} | given
+        self._of_maps: dict[str, Any] = {}
+        if isinstance(self, Classes | Flags):
+            for name in [name for name, metric in self._metrics.items() if segments.takes_maps(metric)]:
+                self._of_maps[name] = segments.for_one_hot(self._metrics.pop(name))
         for metric in self._metrics.values():
             if not callable(metric) and metric not in self.built_in:
                 raise Refused(f"The loss of {column!r} has no metric {metric!r}. {suggest(str(metric), self.built_in)}")
@@ -84,7 +89,11 @@ class Objective:
         aligned = self.aligned(output, y, keep)
         loss = Mean(self._total(*aligned), self._aligned_count(*aligned[1:]))
         aligned = aligned if self.judge is self else self.judge.aligned(output, y, keep)
-        return {"loss": loss, **self.judge._measures(aligned[0].detach(), *aligned[1:], evaluating)}
+        entries = {"loss": loss, **self.judge._measures(aligned[0].detach(), *aligned[1:], evaluating)}
+        if evaluating and self.judge._of_maps:
+            maps = self.judge._maps(output.shape, *aligned)
+            entries |= {name: Score(metric, *maps) for name, metric in self.judge._of_maps.items()}
+        return entries
 
     def predict(self, output: Tensor) -> dict[str, Tensor]:
         """The columns for `ls.predict`."""
@@ -93,7 +102,7 @@ class Objective:
     def aligned(self, output: Tensor, y: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """Nothing is broadcast, since a column against a row would be silently wrong."""
         if output.shape != y.shape:
-            if (*y.shape, 1) != output.shape and (*output.shape, 1) != y.shape:
+            if not _same_but_for_a_unit_axis(output, y):
                 raise self._misfit(output, y, "They need the same")
             output = output.reshape(y.shape)
         return output, y, keep
@@ -114,7 +123,7 @@ class Objective:
 
     def class_axis(self, output: Tensor) -> int:
         """Pictures have their channels second, and sequences theirs last."""
-        return (1 if output.ndim > 3 else -1) if self.target.class_axis is None else self.target.class_axis
+        return self._axis_of_classes(output.shape)
 
     def _total(self, output: Tensor, y: Tensor, keep: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -124,6 +133,13 @@ class Objective:
 
     def _scored(self, metric: Any, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return output.contiguous(), y.contiguous()
+
+    def _maps(self, shape: torch.Size, output: Tensor, y: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Where each class is given and where it is due, as rows by classes by places. `shape` is the model's own."""
+        raise NotImplementedError
+
+    def _axis_of_classes(self, shape: torch.Size) -> int:
+        return (1 if len(shape) > 3 else -1) if self.target.class_axis is None else self.target.class_axis
 
     def _misfit(self, output: Tensor, y: Tensor, way_out: str) -> Refused:
         return Refused(
@@ -159,6 +175,7 @@ class Flags(Objective):
     """Each logit says yes or no."""
 
     default_metrics = built_in = ("accuracy", "precision", "recall", "f1")
+    _is_checked = False
 
     def predict(self, output: Tensor) -> dict[str, Tensor]:
         chances = super().predict(_exact(output))["prediction"].sigmoid()
@@ -167,12 +184,22 @@ class Flags(Objective):
     def _total(self, output: Tensor, y: Tensor, keep: Tensor | None) -> Tensor:
         output = _zeroed(_exact(output), keep)
         y = _zeroed(y.to(output.dtype), keep)
+        if not self._is_checked:  # Only once, since it waits for a GPU.
+            self._check_range(torch.func.debug_unwrap(y))
         y = y + self.target.label_smoothing * (0.5 - y) if self.target.label_smoothing else y
         is_one = output.ndim == 1 or len(self.target.class_weights or ()) == 1
         weights = self._weights_for(output, 1 if is_one else output.shape[self.class_axis(output)])
         if weights is not None:
             weights = weights.view(-1, *[1] * (output.ndim - 1 - self.class_axis(output) % output.ndim))
         return _zeroed(F.binary_cross_entropy_with_logits(output, y, pos_weight=weights, reduction="none"), keep).sum()
+
+    def _check_range(self, y: Tensor) -> None:
+        if len(outside := y[(y < 0) | (y > 1)]):
+            raise Refused(
+                f"binary_cross_entropy needs targets from 0 to 1, and {self.column!r} has {outside[0].item():g}. "
+                "Convert them in .map or, in pictures of masks, with mask_values={255: 1}."
+            )
+        self._is_checked = True
 
     def _measures(self, output: Tensor, y: Tensor, keep: Tensor | None, evaluating: bool) -> dict[str, Any]:
         self._tally: Any = None
@@ -194,6 +221,15 @@ class Flags(Objective):
     def _scored(self, metric: Any, output: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         # torchmetrics would guess for each micro-batch whether it has logits.
         return _exact(output).sigmoid(), (y > 0.5).long()
+
+    def _maps(self, shape: torch.Size, output: Tensor, y: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+        said, true = (
+            _zeroed(flags, keep).reshape(shape).long()
+            for flags in (_exact(output).sigmoid() > self.target.threshold, y > 0.5)
+        )
+        if len(shape) < 4 and self.target.class_axis is None:
+            return said[:, None], true[:, None]
+        return said.movedim(self._axis_of_classes(shape), 1), true.movedim(self._axis_of_classes(shape), 1)
 
 
 class Classes(Objective):
@@ -227,7 +263,7 @@ class Classes(Objective):
         logits = output.movedim(self.class_axis(output), -1) if output.ndim > 2 else output
         if y.is_floating_point() and y.shape == output.shape:  # Soft labels, under a loss of the user's.
             y = y.argmax(self.class_axis(output))
-        if (y.shape != logits.shape[:-1] and y.shape != (*logits.shape[:-1], 1)) or logits.shape[-1] < 2:
+        if (y.shape != logits.shape[:-1] and not _same_but_for_a_unit_axis(y, logits[..., 0])) or logits.shape[-1] < 2:
             raise self._misfit(
                 output,
                 y,
@@ -252,7 +288,8 @@ class Classes(Objective):
         except IndexError as error:
             raise Refused(
                 f"The model gives {output.shape[1]} classes, and {self.column!r} has another index: {error} "
-                f"Widen the model, or number the classes from 0 with .encode({self.column!r})."
+                f"Widen the model, or number the classes from 0 with .encode({self.column!r}) or, in pictures of "
+                "masks, with mask_values=."
             ) from None
 
     def _built_in(self, metric: str, output: Tensor, y: Tensor, keep: Tensor | None) -> Mean:
@@ -266,6 +303,15 @@ class Classes(Objective):
         chances = _exact(output).softmax(1)
         is_binary = chances.shape[1] == 2 and type(metric).__name__.startswith("Binary")
         return chances[:, 1] if is_binary else chances, y
+
+    def _maps(self, shape: torch.Size, output: Tensor, y: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+        places = list(shape)
+        classes = torch.arange(places.pop(self._axis_of_classes(shape)), device=y.device)
+        said, true = (
+            _zeroed(indices[:, None] == classes, keep).reshape(*places, -1).movedim(-1, 1).long()
+            for indices in (output.argmax(1), y)
+        )
+        return said, true
 
 
 class Custom(Objective):
@@ -288,7 +334,7 @@ class Custom(Objective):
         return count_true(y != IGNORED_LABEL) if has_labels else _items(y, keep)
 
     def aligned(self, output: Tensor, y: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        if isinstance(output, Tensor) and ((*y.shape, 1) == output.shape or (*output.shape, 1) == y.shape):
+        if isinstance(output, Tensor) and _same_but_for_a_last_axis(output, y):
             output = output.reshape(y.shape)
         if keep is not None and output.shape[: keep.ndim] != keep.shape:
             raise self._misfit(output, y, f"Both must begin like the mask, {list(keep.shape)}")
@@ -330,6 +376,16 @@ class Custom(Objective):
 def may_be_ignored(y: Tensor) -> bool:
     """Whether its dtype can hold the label -100."""
     return y.is_signed() and not y.is_floating_point()
+
+
+def _same_but_for_a_last_axis(output: Tensor, y: Tensor) -> bool:
+    return (*y.shape, 1) == output.shape or (*output.shape, 1) == y.shape
+
+
+def _same_but_for_a_unit_axis(output: Tensor, y: Tensor) -> bool:
+    """The last of either or, if the first is a picture, its one channel."""
+    is_one_channel = output.ndim > 3 and output.shape == (len(y), 1, *y.shape[1:])
+    return is_one_channel or _same_but_for_a_last_axis(output, y)
 
 
 def _are_shares(y: Tensor, axis: int, keep: Tensor | None) -> bool:
