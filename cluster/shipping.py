@@ -85,7 +85,21 @@ def _pickled(value: Any, trainer_class: type) -> bytes:
     try:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
+        trainers = [part for part in (value if type(value) is tuple else ()) if isinstance(part, trainer_class)]
+        attributes = {
+            name: v for t in trainers for owner in (*type(t).__mro__[::-1], t) for name, v in vars(owner).items()
+        }
+        place = next((f", in self.{name}" for name, v in attributes.items() if _is_to_blame(name, v, error)), "")
         raise Refused(
-            f"{trainer_class.__name__} or its data cannot be sent to the workers: {error}. "
+            f"{trainer_class.__name__} or its data cannot be sent to the workers: {error}{place}. "
             "Make such objects in build_model, which runs on each worker, or in a data set on first use."
         ) from None
+
+
+def _is_to_blame(name: str, value: Any, error: Exception) -> bool:
+    """Whether this attribute alone fails as the whole did. A method does if a global that it uses would."""
+    try:
+        cloudpickle.dumps(None if name.startswith("__") else value)
+    except Exception as own:
+        return str(own) == str(error)
+    return False

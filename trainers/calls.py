@@ -35,7 +35,10 @@ def watch(model: nn.Module, run: Callable[[], Any]) -> Call:
     except _Seen as seen:
         call: Call = seen.args[0]
         return call
-    raise Refused("The Trainer never calls model(...), so its inputs are unknown. Give them as example=(tensor, ...).")
+    raise Refused(
+        "The Trainer never calls model(...), so its inputs are unknown. The file holds the model's forward alone: put "
+        "there what is to be served and call it from predict_step, or give its inputs as example=(tensor, ...)."
+    )
 
 
 class Signature:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.datasets.batches import own_padding
 from lockstep.datasets.data import Data, Sampling
@@ -20,7 +20,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import Here, MicroBatch, Seat, open_feeds
 from lockstep.datasets.generators import CPU
 from lockstep.datasets.splits import as_split
-from lockstep.trainers import calls, checkpoints, exporters
+from lockstep.trainers import calls, checkpoints, exporters, misfits
 from lockstep.trainers.display import format_path
 from lockstep.trainers.group import Group
 from lockstep.trainers.network import Network, at_work
@@ -103,12 +103,20 @@ def _graph(trained: Trained, network: Network, rows: Data | None, example: Any) 
             else [u.phase for u in network.updaters[:1] if u.phase]
         )
         run: Any = trainer.step if phase else method
-        seen = [calls.watch(network.model, partial(run, network.model, b.columns, *phase)) for b in batches]
+        seen = [_watched(network.model, run, batch.columns, phase) for batch in batches]
         padded = any(batch.padding or own_padding([batch.columns]) for batch in batches) or bool(
             rows.live.pads or rows.live.collate
         )
     signature = calls.Signature(network.model, seen)
     return exporters.Graph(signature, padded, _notes(trained, inputs=signature.names, outputs=signature.outputs))
+
+
+def _watched(model: nn.Module, method: Any, batch: Any, phase: list[str]) -> calls.Call:
+    try:
+        return calls.watch(model, partial(method, model, batch, *phase))
+    except misfits.ERRORS as error:
+        misfits.note_batch(error, batch)
+        raise
 
 
 def _sample_batches(trained: Trained, rows: Data) -> Iterator[MicroBatch]:
