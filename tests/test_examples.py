@@ -4,13 +4,16 @@ import gzip
 import io
 import json
 import math
+import os
 import runpy
 import shutil
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pyarrow.parquet as pq
 import pytest
 import torch
 from scripts import ROOT, Script
@@ -143,3 +146,47 @@ def test_diffusion_shows_pictures_in_tensorboard(clothes):
     assert [picture.step for picture in pictures] == [20, 40]
     first, last = (np.asarray(PIL.Image.open(io.BytesIO(picture.encoded_image_string))) for picture in pictures)
     assert first.shape == (280, 280) and (first != last).any()
+
+
+def test_segmentation_learns_masks_and_predicts_for_pictures_alone():
+    shapes = runpy.run_path(EXAMPLES / "segmentation.py")
+    shapes["draw_shapes"](Path("shapes"), 40)
+    trainer = shapes["Shapes"](folder="shapes", width=8, batch_size=4, lr=0.02, train_for="8ep", eval_every="8ep")
+    trained = ls.fit(trainer)
+    shutil.copytree("shapes/images", "new/images")
+    ls.predict(trainer, trained, "new", "masks", columns=["path"])
+
+    table = pq.read_table("masks").to_pydict()
+    said = np.array(table["mask"])
+    true = np.stack([PIL.Image.open(Path("shapes/masks", path).with_suffix(".png")) for path in table["path"]])
+    dice = np.mean([2 * ((said == c) & (true == c)).sum() / ((said == c).sum() + (true == c).sum()) for c in (1, 2)])
+    assert dice > 0.3 and ls.evaluate(trainer, trained, "shapes")["dice"] == pytest.approx(dice)
+    with pytest.raises(ls.Refused, match="no column 'label' for the targets"):
+        ls.evaluate(trainer, trained, "new")
+
+
+def test_retrieval_beats_chance_and_exports_what_it_predicts():
+    trainer = runpy.run_path(EXAMPLES / "retrieval.py", run_name="retrieval")["Retrieval"](
+        train_for="7ep", eval_every="7ep"
+    )
+    trained = ls.fit(trainer, dir="run")
+    before, after = logged("test", "recall_at_10")
+    assert before < 0.02 and after > 0.06
+
+    ls.predict(trainer, trained, {"user": ["user-7", "nobody"]}, "found")
+    users = torch.tensor([trained.classes["user"].index(name) for name in ("user-7", "new user")])
+    best = torch.jit.load(ls.export(trainer, trained, "top.pt"))(users)["best"]
+    assert pq.read_table("found")["items"].to_pylist() == np.array(trained.classes["item"])[best].tolist()
+
+
+def test_the_notebook_resumes_on_two_workers_predicts_and_exports(monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(EXAMPLES / "churn.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=200).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "Resuming from step 51" in printed and "on 2 CPU workers" in printed
+    assert "('categories', 'tensor(int64)')" in printed
+    assert json.loads(Path("runs/churn/result.json").read_text())["metrics"]["accuracy"] > 0.85
+    predicted = pq.read_table("predictions").to_pydict()
+    assert "Graz" in predicted["City"] and np.isfinite(predicted["probabilities"]).all()
