@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from lockstep.datasets.errors import LockstepError, suggest
 
@@ -21,8 +21,8 @@ def outline(name: Any, value: Any) -> str:
 
 
 def note(error: Exception, text: str) -> None:
-    """The innermost note is the most exact, and Lockstep's own errors need none."""
-    if not isinstance(error, LockstepError) and not getattr(error, "__notes__", None):
+    """The innermost note is the most exact, and Lockstep's own errors and a full memory need none."""
+    if not isinstance(error, LockstepError | OutOfMemoryError) and not getattr(error, "__notes__", None):
         error.add_note(text)
 
 
