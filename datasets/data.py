@@ -312,6 +312,8 @@ class Data:
 
     def _names(self, given: Sequence[Any], method: str) -> list[str]:
         given = given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
+        if not self.source.names:
+            raise Refused(f"The data has no rows to .{method}. Check its files or arrays.")
         if not given:
             raise Refused(f".{method} needs the name of a column. There is: {', '.join(self.columns)}.")
         return list(dict.fromkeys(scanning.find_name(name, self.source.names) for name in given))

@@ -1,5 +1,6 @@
 """Class indices and scales, which the training rows decide for every split."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -177,8 +178,8 @@ class _Encode:
 
 
 def _spelling(name: Any) -> str:
-    """As a CSV file would have it, in which truth values have any letter case."""
-    text = "" if name is None else str(name)
+    """As a CSV file would have it, in which spaces stray and truth values have any letter case."""
+    text = "" if name is None else unicodedata.normalize("NFC", str(name)).strip()
     return text.lower() if text.lower() in ("true", "false") else text
 
 

@@ -58,6 +58,7 @@ def test_a_rewritten_file_is_not_shared_by_runs_with_other_scales():
         ("007 12 A1", lambda: ls.read(save("new.csv", "code\n12\n")), [1]),
         ("3 12", lambda: {"code": ["12", "3"]}, [1, 0]),
         ("3 12", lambda: {"code": [12.0]}, [1]),
+        ("Bonn Köln", lambda: {"code": ["Ko\u0308ln", "Bonn "]}, [1, 0]),
         ("FALSE TRUE maybe", lambda: ls.read(save("new.csv", "code\nTrue\n")), [1]),
         (" 12 A1", lambda: {"code": [None, "A1"]}, [0, 2]),
         (" 12 A1", lambda: ls.read(save("new.csv", "id,code\n1,\n2,12\n"), fill={"code": NAN}), [0, 1]),
@@ -113,6 +114,7 @@ def test_codes_side_by_side_are_indices_for_a_model_with_an_embedding(embeds, dt
     ("make", "message"),
     [
         (lambda: ls.read(save("a.csv", "a,b,c\n1,2,3\n4,,\n")), r"'b' has missing .* missing='mean'.*either: \['c'\]"),
+        (lambda: ls.read(save("a.csv", "a,b\n")).encode("a"), r"no rows to \.encode"),
         (lambda: ls.data({"x": [1.0, NAN]}).standardize("x"), r"write \.standardize\('x', missing='mean'\)"),
         (lambda: ls.data({"x": [1.0, math.inf]}).standardize("x", missing="mean"), "Correct infinite values"),
         (lambda: ls.data({"x": [NAN, NAN]}).standardize("x", missing="mean"), "only gaps"),
