@@ -147,6 +147,16 @@ def test_what_cannot_be_pickled_is_named_and_matters_only_on_ray(place):
     assert ls.evaluate(trainer, run := ls.fit(trainer)) == run.metrics
 
 
+def test_a_module_that_cannot_be_copied():
+    trainer = Ready()
+    trainer.teacher = torch.nn.Linear(4, 2)
+    trainer.teacher.guard = threading.Lock()
+    with pytest.raises(ls.Refused, match=r"copy of self\.teacher, .*_thread\.lock.* Make it in build_model"):
+        ls.fit(trainer)
+    with pytest.raises(ls.Refused, match=r"copy of the model, .*_thread\.lock.* Subclass ls\.Trainer"):
+        ls.Trainer.of(trainer.teacher, lambda model, batch: model(batch["x"]), train=ROWS["sound"])
+
+
 @pytest.mark.parametrize("kind", ["run", "sweep"])
 def test_a_newer_format(error_of, kind):
     shutil.copytree("run" if kind == "run" else FIXTURES / "sweep-1", "kept")

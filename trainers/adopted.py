@@ -14,6 +14,7 @@ from lockstep.datasets.loaders import adopt_loader
 from lockstep.datasets.source import checksum
 from lockstep.trainers.hooks import Hook
 from lockstep.trainers.means import Mean, Terms
+from lockstep.trainers.preparation import copies
 from lockstep.trainers.schedules import Schedule
 from lockstep.trainers.trainer import Trainer
 
@@ -94,17 +95,21 @@ def adopted(
     if isinstance(optimizer, Optimizer):
         if {p for group in optimizer.param_groups for p in group["params"]} - set(model.parameters()):
             raise Refused("The optimizer has parameters that the model lacks. Make them part of the model.")
-        model, optimizer = copy.deepcopy((model, optimizer))
+        model, optimizer = _copies(model=model, optimizer=optimizer)
         for group in optimizer.param_groups:
             if "initial_lr" in group and schedule is None:
                 raise Refused("The optimizer has a scheduler. Pass that too, as schedule=lambda optimizer: ...")
             group["lr"] = group.pop("initial_lr", group["lr"])
         fields.setdefault("lr", float(optimizer.param_groups[0]["lr"]))
     else:
-        model = copy.deepcopy(model)
+        [model] = _copies(model=model)
     trainer = (AdoptedWithPredictions if predict_step else Adopted)(**fields, adopted=_described(model, optimizer))
     trainer._given = _Given(model.cpu(), step, sets, optimizer, schedule, hooks, predict_step)
     return trainer
+
+
+def _copies(**given: Any) -> list[Any]:
+    return list(copies(given, "the {}", "Subclass ls.Trainer, and make the model in build_model.").values())
 
 
 def _described(model: nn.Module, optimizer: Any) -> dict[str, Any]:

@@ -60,9 +60,23 @@ def own_copy(given: Trainer, needs: tuple[str, ...]) -> Trainer:
             raise Refused(f"{type(given).__name__} has no {method} method. Add one.")
     trainer = copy.copy(given)
     visible = {name: value for owner in (*type(given).__mro__[::-1], given) for name, value in vars(owner).items()}
-    vars(trainer).update(copy.deepcopy({name: value for name, value in visible.items() if stateful({name: value})}))
+    with_state = {name: value for name, value in visible.items() if stateful({name: value})}
+    vars(trainer).update(copies(with_state, "self.{}", "Make it in build_model."))
     check_fields(trainer)
     return trainer
+
+
+def copies(values: dict[str, Any], label: str, way_out: str) -> dict[str, Any]:
+    """Deep ones, which share what the values share. `label` formats a name for the message."""
+    made, memo = {}, dict[int, Any]()
+    for name, value in values.items():
+        try:
+            made[name] = copy.deepcopy(value, memo)
+        except Exception as error:
+            raise Refused(
+                f"A run works on a copy of {label.format(name)}, which cannot be made: {error}. {way_out}"
+            ) from error
+    return made
 
 
 @contextmanager
