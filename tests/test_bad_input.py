@@ -15,6 +15,7 @@ from scripts import Script, write
 import lockstep as ls
 from lockstep import command_line
 from lockstep.cluster.shipping import Shipped
+from lockstep.trainers import checkpoints
 
 FIXTURES = Path(__file__).absolute().parent / "fixtures"
 X, Y = torch.linspace(-1, 1, 32).reshape(8, 4), torch.arange(8) % 2
@@ -46,6 +47,11 @@ class Own(Ready):
 
     def predict_step(self, model, batch):
         return {"logits": model(batch["x"])}
+
+
+class Broadcasting(Ready):
+    def step(self, model, batch):
+        return {"loss": F.mse_loss(model(batch["x"])[:, :1], batch["y"].float())}
 
 
 COMMANDS = {
@@ -96,8 +102,10 @@ def error_of(trained, monkeypatch, capsys):
         (Ready, "no input", COMMANDS, "no column 'x' for the inputs. Did you mean 'xs'?"),
         (Ready, "no target", WITH_TARGETS, "no column 'y' for the targets. There is: x."),
         (Ready, "empty", COMMANDS, "data has no rows. Check its files or arrays, and any .filter."),
-        (Own, "wide", ["export"], "The batch has 'x' as float32 [5, 8]"),
-        (Own, "no input", ["export"], "The batch has no column 'x'. Did you mean 'xs'?"),
+        (Own, "wide", COMMANDS, "8], 'y' as int64 ["),
+        (Own, "labels of three axes", WITH_TARGETS, "'y' as int64 [8, 3, 2]. If the model or the loss expects"),
+        (Broadcasting, "sound", WITH_TARGETS, "Give both one shape, as with output.reshape(target.shape)."),
+        (Own, "no input", COMMANDS, "The batch has no column 'x'. Did you mean 'xs'?"),
     ],
 )
 def test_data_that_does_not_fit(error_of, trainer, rows, commands, message):
@@ -124,6 +132,36 @@ def test_a_file_with_no_rows(error_of, name, text):
 def test_a_monitor_that_no_step_returns(error_of, command):
     assert "Did you mean 'accuracy'?" in error_of(Ready, f"{COMMANDS[command]} monitor=acuracy:max")
     assert not list(Path("new").rglob("step-*"))
+
+
+@pytest.mark.parametrize(
+    ("difference", "is_doubted"),
+    [
+        (lambda output, y: output - y, True),
+        (lambda output, y: y[:, None] - output[:, 0], True),
+        (lambda output, y: output[:, 0] - y, False),
+        (lambda output, y: output - output.T, False),
+        (lambda output, y: output - torch.arange(3), False),
+    ],
+)
+def test_a_subtraction_that_broadcasts_is_pointed_out_once(capsys, difference, is_doubted):
+    class Subtracting(Ready):
+        def step(self, model, batch):
+            return {"loss": difference(model(batch["x"])[:, :1], batch["y"]).square().mean()}
+
+    ls.fit(Subtracting(train_for="2ep"))
+    assert capsys.readouterr().out.count("compares each row with every row's target") == is_doubted
+
+
+def test_a_checkpoint_with_a_newer_standing(error_of):
+    [path] = Path("run").rglob("manifest.json")
+    manifest = json.loads(path.read_text())["manifest"]
+    manifest["standing"]["novelty"] = 1
+    path.write_text(json.dumps({"manifest": manifest, "crc32": checkpoints._checksum_of(manifest)}))
+    assert error_of(Ready, COMMANDS["evaluate"]).endswith("Upgrade Lockstep.\n")
+    with pytest.raises(ls.Refused, match="Upgrade Lockstep"):
+        ls.fit(Ready(train_for="2ep"), dir="run")
+    assert path.exists()
 
 
 LOCK = threading.Lock()
@@ -190,8 +228,9 @@ def test_a_read_only_directory(trained):
         ):
             with pytest.raises(ls.RunFailed, match="^Cannot write .*kept/.*: Read-only file system. Fix that, or "):
                 call()
-        assert ls.evaluate(Ready(), "kept/run") == ls.Run("kept/run").metrics
+        for own in (None, "kept/run"):
+            assert ls.evaluate(Ready(), "kept/run", dir=own) == ls.Run("kept/run").metrics
         assert ls.fit(Ready(train_for="2ep"), fork="kept/run").latest.step == 2
     """
     Script(write("job.py", script), prefix=prefix).finish()
-    assert len(list(Path("runs").glob("evaluation-*/result.json"))) == 1
+    assert len(list(Path("runs").glob("evaluation-*/result.json"))) == 2

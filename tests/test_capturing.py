@@ -1,11 +1,15 @@
 """Steps that the host does not wait for, and CUDA graphs. Each test runs on a pretended card, and on a real one."""
 
+import itertools
 import math
 import random
+from dataclasses import dataclass
+from functools import partial
 
 import cards
 import numpy as np
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
 from test_ready_made import SMALL, TWO, Kinds, TwoMasked
@@ -177,7 +181,7 @@ class Counts(nn.Module):
         return x
 
 
-CALLS = []
+CALLS, TURNS = [], itertools.cycle([1.0])
 
 
 @pytest.mark.parametrize(
@@ -189,9 +193,10 @@ CALLS = []
         (lambda self, loss: 2.0 if random.random() < 0.3 else 1.0, "step draws from Python's"),
         (lambda self, loss: np.random.beta(1, 1), "step draws from Python's or NumPy's"),
         (lambda self, loss: loss[None][loss[None] > 0].numel(), "step makes a tensor whose shape depends on values"),
-        (lambda self, loss: CALLS.append(1) or 1.0, "step changes the length of self.step's factor's CALLS"),
+        (lambda self, loss: CALLS.append(1) or 1.0, "step changes self's class.step.factor.CALLS"),
+        (lambda self, loss: next(TURNS), "step changes self's class.step.factor.TURNS"),
     ],
-    ids=["step", "fraction", "value", "random", "numpy", "mask", "global"],
+    ids=["step", "fraction", "value", "random", "numpy", "mask", "global", "iterator"],
 )
 def test_a_step_that_needs_python_says_why_and_stays_right(card, factor, why, capsys):
     class Branching(Toy):
@@ -241,6 +246,47 @@ def test_a_branch_on_the_epoch_or_on_what_a_hook_sets_is_captured_again(card):
     assert card.replays == [16, 17, 17]
     card.assert_compiling_changes_nothing(ByHook())
     assert card.replays == [36, 17]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "penalty", torch.relu),
+        lambda model: setattr(model, "penalty", partial(torch.mul, other=3)),
+        lambda model: model.settings.__setattr__("weight", 2.0),
+        lambda model: setattr(samples, "WEIGHT", 2.0),
+        lambda model: model.weights.__setitem__(5, 2.0),
+    ],
+    ids=["function", "partial", "slot", "module", "long list"],
+)
+def test_any_change_that_a_hook_makes_is_followed(card, change, monkeypatch):
+    @dataclass(slots=True)
+    class Settings:
+        weight: float = 1.0
+
+    class Changes(ls.Hook):
+        def after_epoch(self, now):
+            if now.epoch == 2:
+                change(now.model)
+
+    class Changed(Toy):
+        train_rows = 120
+
+        def build_hooks(self):
+            return [Changes()]
+
+        def build_model(self):
+            monkeypatch.setattr(samples, "WEIGHT", 1.0, raising=False)
+            model = super().build_model()
+            model.penalty, model.settings, model.weights = partial(torch.mul, other=2), Settings(), [1.0] * 2000
+            return model
+
+        def step(self, model, batch):
+            weight = model.settings.weight * samples.WEIGHT * model.weights[5]
+            return {"loss": model.penalty(super().step(model, batch)["loss"]) * weight}
+
+    card.assert_compiling_changes_nothing(Changed())
+    assert card.replays == [16, 7]
 
 
 def test_a_capture_that_fails_leaves_the_run_as_it_was(card, capsys):

@@ -45,6 +45,26 @@ def test_branches_and_random_numbers_of_python_stay_right_and_resume_bit_for_bit
     torch.testing.assert_close(resumed.latest.weights(), run.latest.weights(), rtol=0, atol=0)
 
 
+def test_looking_for_channels_last_leaves_the_users_own_compiled_code_compiled(monkeypatch):
+    runs = []
+    own = torch.compile(
+        lambda x: x.tanh(), backend=lambda graph, _: lambda *x: runs.append(1) or graph(*x), fullgraph=True
+    )
+
+    class Own(Toy):
+        def step(self, model, batch):
+            return {"loss": own(model(batch["x"]))}
+
+    class Conditional(Toy):
+        def step(self, model, batch):
+            return {"loss": torch.cond(batch["x"].sum() > 0, lambda x: x.cos(), lambda x: x.sin(), [model(batch["x"])])}
+
+    monkeypatch.setattr("lockstep.trainers.layout.helps", lambda learner: True)
+    fit_here(Own())
+    assert len(runs) > 15
+    assert fit_here(Conditional(train_for="2step")).latest.step == 2
+
+
 def test_what_cannot_be_compiled_says_why_and_runs(capsys):
     class Penalised(Toy):
         def step(self, model, batch):

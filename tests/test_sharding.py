@@ -1,5 +1,6 @@
 """shard=True on gloo: the same run as without, and checkpoints that move between any workers."""
 
+import gc
 import math
 import os
 from pathlib import Path
@@ -15,6 +16,7 @@ from toys import Toy, assert_close, assert_same_run, fit_here, here
 
 import lockstep as ls
 from lockstep.cluster.assembly import Assembly
+from lockstep.trainers import sharding
 from lockstep.trainers.events import Snapshot
 from lockstep.trainers.sharding import blocks
 
@@ -25,7 +27,7 @@ class Block(nn.Module):
         self.inner, self.norm, self.outer = nn.Linear(8, 5, bias=False), nn.BatchNorm1d(5), nn.Linear(5, 8)
 
     def forward(self, x):
-        return x + self.outer(F.dropout(self.norm(self.inner(x)).tanh(), 0.2, self.training))
+        return (x + self.outer(F.dropout(self.norm(self.inner(x)).tanh(), 0.2, self.training)))[:, :]
 
 
 class Net(nn.Module):
@@ -43,6 +45,7 @@ class Net(nn.Module):
         x = self.first(x)
         for layer in self.layers:
             x = layer(x)
+            x += 0.1  # Into a view.
         return x
 
 
@@ -147,6 +150,23 @@ def test_a_stopped_sharded_run_resumes_bit_for_bit(sharded, fit_on_three):
     assert_close(fit_on_three(Deep(), shard=True, dir="r").latest.weights(), sharded.latest.weights(), 0)
 
 
+def test_a_stop_that_reaches_one_rank_first_in_an_evaluation_saves(fit_on_three):
+    class Stops(Deep):
+        val_rows = 60
+
+        def eval_step(self, model, batch):
+            if self.progress.step and torch.distributed.get_rank() == 1 and not os.path.exists("stopped"):
+                Path("stopped").touch()
+                [link] = [one for one in gc.get_objects() if type(one).__name__ == "WorkerLink"]
+                link._stop = True
+                Path("r/.stop").touch()
+            return self.step(model, batch)
+
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        fit_on_three(Stops(), shard=True, dir="r")
+    assert ls.Run("r").latest.standing.owes_evaluation and ls.Run("r").latest.step == 3
+
+
 def test_blocks_are_the_entries_of_lists_that_share_no_weights():
     tied = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     model = nn.Module()
@@ -194,6 +214,22 @@ def test_workers_that_call_different_blocks_are_refused(fit_on_three):
 
     with pytest.raises(ls.Refused, match=r"called model\.layers\.0 and model\.layers\.1"):
         fit_on_three(Chooses(), shard=True)
+
+
+@pytest.mark.parametrize("fault", ["constant", "weights"])
+def test_ranks_that_would_sum_different_gradients_are_refused(fault, fit_on_three):
+    class Differs(Deep):
+        def build_model(self):
+            sharding._SUMS_UNUSED = False  # As in an older torch. The error ends these workers.
+            return super().build_model()
+
+        def step(self, model, batch):
+            is_odd = model.training and torch.distributed.get_rank() == 1
+            loss = (model.rare if is_odd else model.never)(model.encode(batch["x"]))
+            return {"loss": ls.Mean(0.0, 0) if is_odd and fault == "constant" else loss}
+
+    with pytest.raises(ls.Refused, match={"constant": "one was a constant", "weights": "the same weights"}[fault]):
+        fit_on_three(Differs(), shard=True)
 
 
 def test_an_error_on_one_rank_in_an_evaluation_loses_no_training(fit_on_three):

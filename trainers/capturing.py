@@ -16,8 +16,8 @@ from lockstep.trainers import graphs
 from lockstep.trainers.compiling import Compiled, first_line
 from lockstep.trainers.forecast import MOST_STEPS_AHEAD
 from lockstep.trainers.group import Group
-from lockstep.trainers.habits import python_state
 from lockstep.trainers.learner import Learner
+from lockstep.trainers.python_state import python_state
 from lockstep.trainers.replicas import Wishes
 from lockstep.trainers.stepper import Outcome
 
@@ -34,6 +34,7 @@ class Captured(Compiled):
         self._graph: graphs.Graph | None = None
         self._replay: _Replay | None = None
         self._warm_ups = self._wasted = 0
+        self._has_waited = False
         reasons = {
             "there are several workers": group.size > 1,
             "a step has several micro-batches": count_cuts(learner.trainer.batch_size, self._micro_batch) > 1,
@@ -108,6 +109,7 @@ class _Replay:
             return outcome, torch.stack([number.double() for number in numbers if isinstance(number, Tensor)])
 
         outcome, self._numbers = graph.capture(work)
+        self._gradients = [parameter.grad for parameter in learner.parameters]
         ring = self._numbers.new_empty(MOST_STEPS_AHEAD, len(self._numbers))
         self._slots = cycle((row, _outcome_in(row, outcome)) for row in ring)
         self._state, self._checked_at = python_state(learner), learner.interludes
@@ -116,8 +118,12 @@ class _Replay:
         learner = self._learner
         if self._epoch is not None and self._epoch != learner.trainer.progress.epoch:
             return True
-        checked_at, self._checked_at = self._checked_at, learner.interludes
-        return checked_at != learner.interludes and python_state(learner) != self._state
+        if self._checked_at == learner.interludes:
+            return False
+        self._checked_at = learner.interludes
+        for parameter, gradient in zip(learner.parameters, self._gradients, strict=True):
+            parameter.grad = gradient  # An uncaptured step has put its own there, where a hook may look.
+        return python_state(learner) != self._state
 
     def takes(self, share: Share) -> bool:
         [micro_batch] = share.micro_batches

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.datasets.errors import LockstepError
+from lockstep.datasets.errors import LockstepError, Refused
 from lockstep.trainers import record
 from lockstep.trainers.events import Delivered, Snapshot
 from lockstep.trainers.record import Record
@@ -65,7 +65,10 @@ class Checkpoint:
 
     @property
     def standing(self) -> Standing:
-        return Standing(**self._manifest["standing"])
+        try:
+            return Standing(**self._manifest["standing"])
+        except TypeError:
+            raise Refused(f"The checkpoint {self.folder} is from a newer Lockstep. Upgrade Lockstep.") from None
 
     @property
     def record(self) -> Record:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from lockstep.datasets.errors import Refused, suggest
@@ -87,10 +87,14 @@ class Evaluator:
         """Says whether it came to the end. A micro-batch has the same random numbers at every evaluation."""
         gathering.sharers.set(None if self._in_batches else gathering.NeedsWholeBatches())
         own = self._feeds[split].once(self._trainer.batch_size if self._in_batches else None)
-        with closing(own), closing(self._network.evenly(islice(own, most))) as micro_batches:
+        is_whole = True
+
+        def goes_on(_: MicroBatch) -> bool:  # Asked before the ranks of a sharded model agree on another pass.
+            nonlocal is_whole
+            return (is_whole := not self._stop_requested())
+
+        with closing(own), closing(self._network.evenly(takewhile(goes_on, islice(own, most)))) as micro_batches:
             for micro_batch in micro_batches:
-                if self._stop_requested():
-                    return False
                 seed_all(derive(self._trainer.seed, f"evaluate {split}", micro_batch.number), self._group.device)
                 seen: dict[str, Any] = {}
                 for prefix, outputs in self._outputs(micro_batch):
@@ -105,7 +109,7 @@ class Evaluator:
                 self._network.put_buffers_back()
                 if watcher and micro_batch.rows:
                     watcher(split, micro_batch.columns, seen)
-        return True
+        return is_whole
 
     def _outputs(self, micro_batch: MicroBatch) -> Iterator[tuple[str, Any]]:
         if not self._phases:

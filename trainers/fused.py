@@ -60,12 +60,16 @@ class Shortcut:
         if calls is None:
             if skip is not None or hasattr(optimizer, "found_inf"):
                 optimizer.found_inf = skip  # type: ignore[attr-defined]
-            own = [(group, group["lr"]) for group in groups] if rates else []
-            for group, rate in zip(groups, rates or (), strict=False):
-                group["lr"] = rate
-            optimizer.step()
-            for group, rate in own:
-                group["lr"] = rate
+            own = [dict(group) for group in groups] if skip is not None else []
+            for number, group in enumerate(groups[: len(own)]):
+                group["lr"] = rates[number] if rates else group["lr"]
+                if "capturable" in group and skip is not None and skip.is_cuda:
+                    group["capturable"] = torch.cuda.is_current_stream_capturing()
+            try:
+                optimizer.step()
+            finally:
+                for group, before in zip(groups, own, strict=False):
+                    group.update(before)
             if self._applies is None:
                 self._applies = _is_plain_fused_adam(optimizer)
             return

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
@@ -29,13 +29,17 @@ class Graph:
 
     def capture(self, work: Callable[[], Result]) -> Result:
         generator = torch.cuda.default_generators[self._device.index]
-        state = generator.clone_state()
+        state, pool = generator.clone_state(), torch.cuda.graph_pool_handle()
         try:
             # Other threads pin memory and watch NCCL meanwhile.
-            with self._aside(), torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+            with self._aside(), torch.cuda.graph(self._graph, pool, self._stream, "thread_local"):
                 return work()
         except Exception:
-            generator.graphsafe_set_state(state)  # A failed capture leaves it unfit for any other use.
+            # After a failed capture, torch 2.11 leaves the generator and the allocator as if it were still going on.
+            generator.graphsafe_set_state(state)
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                torch._C._cuda_releasePool(self._device.index, pool)
             raise
 
     def replay(self) -> None:

@@ -32,7 +32,7 @@ class ChannelsLast(Stepper):
     _has_chosen = False
 
     def train(self, step: int, share: Share, wishes: Wishes, outputs: dict[str, Any] | None = None) -> Outcome:
-        if not self._has_chosen:
+        if not self._has_chosen and share.micro_batches:
             self._has_chosen = True
             self._choose(partial(self.rehearse, step, share))
         return super().train(step, share, wishes, outputs)

@@ -16,7 +16,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import MicroBatch
 from lockstep.datasets.rows import copied
 from lockstep.datasets.seeds import derive
-from lockstep.trainers import gathering, layers, precision
+from lockstep.trainers import broadcasts, gathering, layers, misfits, precision
 from lockstep.trainers.attributes import is_users_object, placed_like, stateful
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.buffers import Buffers
@@ -36,7 +36,7 @@ on_built: ContextVar[Callable[[nn.Module], None] | None] = ContextVar("on_built"
 def at_work(trainer: Trainer, progress: Progress, device: torch.device) -> Iterator[None]:
     """The context in which a Trainer builds and runs its model. The caller's own generators stay as they were."""
     vars(trainer).update(_progress=progress, _sealed=False)
-    with generators.borrowed(trainer.seed, device), precision.matmuls(trainer.precision, device):
+    with generators.borrowed(trainer.seed, device), precision.matmuls(trainer.precision, device), broadcasts.refused():
         try:
             yield
         finally:
@@ -59,8 +59,9 @@ class Network:
         self.average: Average | None = None
         self.augments = overrides(trainer, "augment_batch")
         self._stand_ins: Mapping[str, Callable[..., Any]] = {}
+        self._has_seen_a_loss = False
         self.interludes = 0
-        """How often an evaluation or a hook has had the model."""
+        """How often an evaluation, a hook or a step outside a graph has had the model."""
         self._take_stock(on_built.get())
 
     @classmethod
@@ -117,10 +118,21 @@ class Network:
     def call(self, method: str, *arguments: Any) -> Any:
         """One forward pass: a method of the Trainer, given the model."""
         self._group.passes += 1
-        with precision.autocast(self.trainer.precision, self._group.device):
-            if self.shards:
-                return self.shards.run(partial(self._method(method), self.model, *arguments))
-            return self._method(method)(self.model, *arguments)
+        run = partial(self._method(method), self.model, *arguments)
+        try:
+            with precision.autocast(self.trainer.precision, self._group.device):
+                outputs = self.shards.run(run) if self.shards else run()
+        except UserWarning as warning:
+            broadcasts.refuse(warning)
+            raise
+        except misfits.ERRORS as error:
+            misfits.note_batch(error, arguments[0])
+            raise
+        if not self._has_seen_a_loss and torch.is_grad_enabled():
+            self._has_seen_a_loss = True
+            if self._group.rank == 0 and (doubt := broadcasts.doubt(outputs, arguments[0])):
+                print(doubt, flush=True)
+        return outputs
 
     def evenly(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
         """These. A sharded model needs as many passes on each rank, so there may be more, whose `rows` are 0."""

@@ -12,6 +12,8 @@ from lockstep.trainers import codec
 
 LARGE_BYTES = 64 << 20
 """Of a model whose memory is worth getting ahead of time."""
+_MOST_PINNED_BYTES = 4 << 30
+"""Of a file. torch rounds pinned memory up to a power of two, and keeps it."""
 
 
 class Packer:
@@ -42,8 +44,7 @@ class Packer:
     def _get(self, sizes: Mapping[str, int]) -> None:
         for name, size in sizes.items():
             if len(self._files.get(name, ())) != size:
-                with torch.cuda.device(self._device) if self._pins else nullcontext():  # A new thread is on card 0.
-                    self._files[name] = torch.empty(
-                        size, dtype=torch.uint8, device="cpu", pin_memory=self._pins
-                    ).numpy()
+                pins = self._pins and size <= _MOST_PINNED_BYTES
+                with torch.cuda.device(self._device) if pins else nullcontext():  # A new thread is on card 0.
+                    self._files[name] = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pins).numpy()
                 self._files[name][::4096] = 0

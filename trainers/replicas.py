@@ -176,8 +176,7 @@ class ShardedReplicas(Alone):
         self._shards.used.clear()
 
     def accumulate(self, forward: Forward, last: bool) -> None:
-        with self._shards.passing():  # The backward pass may call blocks again.
-            self._shards.run(forward).backward()
+        self._shards.accumulate(forward)
 
     def agree(self) -> Agreement:
         used = [p in self._shards.used if is_spread(p) else p.grad is not None for p in self._parameters]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 from lockstep.datasets.batches import to_device
@@ -25,7 +25,9 @@ from lockstep.trainers.pieces import Pieces, local
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LARGE_LAYER = 1 << 20
 """The parameters of a single layer that is worth gathering by itself."""
-_END, _FAILED = -1, -2
+_SUMS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+"""Without this, FSDP would add the gradients of different weights where the ranks use different ones."""
+_END, _CONSTANT, _FAILED = -1, -2, -3
 
 
 def blocks(root: nn.Module) -> dict[str, nn.Module]:
@@ -64,11 +66,13 @@ class Shards:
         for parameter in modules.parameters():
             parameter.data = parameter.data.contiguous()
         self._units: list[Any] = [*self._blocks.values(), self._root]
+        for block in self._blocks.values():
+            block.register_forward_hook(_no_views)
         for unit in self._units:
             fully_shard(unit, mesh=self._mesh, reshard_after_forward=True, ignored_params=whole)
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            if hasattr(unit, "set_reduce_scatter_unused_params"):
+            if _SUMS_UNUSED:
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
         inner = {module for block in self._blocks.values() for module in block.modules()}
         for number, unit in enumerate(self._units):
@@ -81,7 +85,7 @@ class Shards:
             module.register_forward_pre_hook(self._check_in_pass, prepend=True)
 
     @contextmanager
-    def passing(self) -> Iterator[None]:
+    def _passing(self) -> Iterator[None]:
         """Within this, the model may be called."""
         before, self._is_in_pass = self._is_in_pass, True
         try:
@@ -89,12 +93,25 @@ class Shards:
         finally:
             self._is_in_pass = before
 
-    def run(self, forward: Callable[[], Any]) -> Any:
+    def accumulate(self, forward: Callable[[], Tensor]) -> None:
+        """A forward pass, and a backward pass that sums its gradients over the ranks."""
+        before, self.used = self.used, set()
+        with self._passing():  # The backward pass may call blocks again.
+            self.run(forward, trains=True).backward()
+        used, self.used = self.used, self.used | before
+        own = None if _SUMS_UNUSED else [parameter in used for parameter in self._root.parameters()]
+        if own and any(theirs != own for theirs in self._group.gather(own)):
+            raise Refused(
+                f"With shard=True and torch {torch.__version__}, every micro-batch must use the same weights. "
+                "Upgrade to torch 2.13, or train without shard."
+            )
+
+    def run(self, forward: Callable[[], Any], trains: bool = False) -> Any:
         """A forward pass. If it raises on one rank, it raises on all."""
         if self._root.is_running:
             return forward()
         self._has_parted = False
-        with self.passing():
+        with self._passing():
             result = self._root(forward)
         if isinstance(result, BaseException):
             for unit in self._units:
@@ -102,7 +119,7 @@ class Shards:
             if not self._has_parted:
                 self._meet(_FAILED, result)
             raise result
-        self._meet(_END)
+        self._meet(_CONSTANT if trains and result.grad_fn is None else _END)
         return result
 
     def evenly(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
@@ -167,7 +184,12 @@ class Shards:
             for rank, (_, failure) in enumerate(places):
                 if failure:
                     raise RunFailed(f"A pass failed on rank {rank}:\n{failure}")
-            names = [*self._blocks, "nothing more"]
+            if {own for own, _ in places} == {_END, _CONSTANT}:
+                raise Refused(
+                    'With shard=True the "loss" of every micro-batch must come from the model, and one was a '
+                    "constant. Where nothing counts, return ls.Mean.of(losses, mask=...) all the same."
+                )
+            names = [*self._blocks, "nothing more", "nothing more"]
             raise Refused(
                 "With shard=True every micro-batch must call the same blocks in the same order, and the workers "
                 f"called {' and '.join(dict.fromkeys(names[own] for own, _ in places))}. Call each block always, "
@@ -182,6 +204,13 @@ class Shards:
             if sharded not in self._watched and (gathered := getattr(module, name)).requires_grad:
                 self._watched.add(sharded)
                 gathered.register_post_accumulate_grad_hook(lambda _, sharded=sharded: self.used.add(sharded))
+
+
+def _no_views(block: nn.Module, inputs: Any, outputs: Any) -> Any:
+    """A write into a view, as `y += x` is, would drop the hook by which FSDP gathers for the backward pass."""
+    if type(outputs) in (tuple, list):
+        return type(outputs)(_no_views(block, inputs, part) for part in outputs)
+    return outputs.clone() if isinstance(outputs, Tensor) and outputs._base is not None else outputs
 
 
 class _Root(nn.Module):

@@ -6,6 +6,8 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
+import torch
+
 from lockstep.datasets.feed import Feed, MicroBatch, Share
 from lockstep.trainers import memory
 from lockstep.trainers.group import Group
@@ -67,7 +69,11 @@ def search(learner: Learner, feed: Feed, group: Group, options: Options) -> int:
                 raise
         return not group.any(size not in taken or taken[size] > room)
 
-    return largest(pass_rows(trainer), fits)
+    was_timing, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False  # Its trials take all there is.
+    try:
+        return largest(pass_rows(trainer), fits)
+    finally:
+        torch.backends.cudnn.benchmark = was_timing
 
 
 def _bytes(micro_batch: MicroBatch) -> int:

@@ -174,7 +174,9 @@ def writing(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CannotWrite(f"Cannot write {what}: {error.strerror or error}. Fix that, or choose another dir.") from None
+        raise CannotWrite(
+            f"Cannot write {what}: {error.strerror or error}. Fix that, or choose another place."
+        ) from None
 
 
 def _sync(folder: str) -> None:

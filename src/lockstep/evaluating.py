@@ -69,7 +69,7 @@ def _evaluate(launcher: Launcher, trained: Trained, data: Any) -> dict[str, floa
         place = folder or (run if run and record.NAME in run.entries() else directory.new_folder("evaluation"))
         place.write(RESULT, text)
     except RunFailed:
-        if folder:
+        if folder and not source.path.startswith(f"{folder}/"):
             raise
         (place := directory.new_folder("evaluation")).write(RESULT, text)  # The run may be another's, and read-only.
     print(f"Wrote {format_path(str(place / RESULT))}", flush=True)
