@@ -1,6 +1,6 @@
 """shard=True on gloo: the same run as without, and checkpoints that move between any workers."""
 
-import gc
+import inspect
 import math
 import os
 from pathlib import Path
@@ -157,7 +157,7 @@ def test_a_stop_that_reaches_one_rank_first_in_an_evaluation_saves(fit_on_three)
         def eval_step(self, model, batch):
             if self.progress.step and torch.distributed.get_rank() == 1 and not os.path.exists("stopped"):
                 Path("stopped").touch()
-                [link] = [one for one in gc.get_objects() if type(one).__name__ == "WorkerLink"]
+                link = next(own.frame.f_locals["link"] for own in inspect.stack() if own.function == "serve")
                 link._stop = True
                 Path("r/.stop").touch()
             return self.step(model, batch)
