@@ -42,7 +42,7 @@ def test_no_large_library_is_imported(words, answer, unwanted):
     assert not imported & {"torch", "ray", "pandas", "matplotlib", "tensorboard", *unwanted}
 
 
-@pytest.mark.parametrize(("evaluated", "most_files"), [(199, 3), (100, 34), (None, 60)])
+@pytest.mark.parametrize(("evaluated", "most_files"), [(199, 0), (100, 32), (None, 60)])
 def test_show_reads_back_to_the_last_evaluation_and_unpacks_only_what_it_prints(
     evaluated, most_files, monkeypatch, capsys
 ):
@@ -54,10 +54,11 @@ def test_show_reads_back_to_the_last_evaluation_and_unpacks_only_what_it_prints(
                 writer.add(Row(step, 0.0, 0.0, split, name, step))
     writer.flush()
     monkeypatch.setattr(history, "_read_file", read := mock.Mock(wraps=history._read_file))
+    monkeypatch.setattr(controlling, "_may_hold", peek := mock.Mock(wraps=controlling._may_hold))
     monkeypatch.setattr(history, "as_rows", unpack := mock.Mock(wraps=history.as_rows))
     controlling.show("r")
     shown = capsys.readouterr().out
     assert "train       a 199.0  b 199.0  c 199.0  (step 199)" in shown
     values = "  ".join(f"{name} {evaluated}.0" for name in "abcdefghijkl")
     assert f"val         {values}  (step {evaluated})" in shown if evaluated else "\nval " not in shown
-    assert read.call_count <= most_files + 1 and unpack.call_count <= 5
+    assert peek.call_count <= most_files and read.call_count <= 5 and unpack.call_count <= 5

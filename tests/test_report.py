@@ -173,6 +173,10 @@ def test_old_formats_have_no_time_data_and_need_neither_torch_nor_ray():
     assert rows(section(page, "Leaderboard"))[1][:6] == ["1", "trial-0000", "finished", "1.064", "1.231", "0.1"]
 
 
+def test_a_run_killed_before_its_usage_was_written_is_not_called_old():
+    assert "No time data has been recorded so far: r." in page_of(old_run("r", status="running"))
+
+
 def test_an_old_run_that_was_continued_says_which_steps_have_no_time():
     shutil.rmtree(Path(fit_here(Toy(train_for="1ep"), dir="r").dir, "usage"))
     page = page_of(fit_here(Toy(), dir="r"))

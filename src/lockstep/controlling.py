@@ -4,6 +4,9 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from lockstep.datasets.errors import Refused
 from lockstep.trainers import checkpoints, control, history, record
 from lockstep.trainers.display import format_metrics, format_path, format_speed, format_time
@@ -72,17 +75,29 @@ def last_values(run: Folder, splits: Collection[str]) -> dict[str, list[history.
     """Each split's rows at its last step. It reads back from the end of the history until it has those of `splits`."""
     folder = run / history.HISTORY
     found: dict[str, list[history.Row]] = {}
+    goes_on = True
     for name in reversed(history._names(folder)):
-        table = history._read_file(folder, name)
-        # The rows of one step may begin in the file before.
-        goes_on = any(rows[0].step == table["step"][-1].as_py() for rows in found.values())
-        if not goes_on and found.keys() >= set(splits):
+        missing = set(splits) - found.keys()
+        if not goes_on and not missing:
             break
-        if goes_on or not found.keys() >= set(table["split"].unique().to_pylist()):
-            for row in reversed(history.as_rows(table)):
+        if goes_on or _may_hold(folder, name, missing):
+            table = history._read_file(folder, name)
+            is_wanted = goes_on or missing.intersection(table["split"].unique().to_pylist())
+            for row in reversed(history.as_rows(table)) if is_wanted else ():
                 if row.split not in found or found[row.split][0].step == row.step:
                     found.setdefault(row.split, []).insert(0, row)
+            # The rows of one step may begin in the file before.
+            goes_on = any(rows[0].step == table["step"][0].as_py() for rows in found.values())
     return found
+
+
+def _may_hold(folder: Folder, name: str, splits: set[str]) -> bool:
+    """By the file's footer, which takes a third of the time of its rows."""
+    with suppress(pa.ArrowException):  # Reading the rows says what is wrong.
+        group = pq.read_metadata(pa.BufferReader(folder.read(name))).row_group(0)
+        if held := group.column(history.SCHEMA.get_field_index("split")).statistics:
+            return any(held.min <= split <= held.max for split in splits)
+    return True
 
 
 def _brief(one: Run | Sweep) -> str:

@@ -40,7 +40,7 @@ class Digest:
     seconds: dict[str, float]
     """For each kind of work. Empty if none was recorded."""
     untimed_steps: int
-    """Those that an older Lockstep took, before the usage begins."""
+    """Those before the usage begins, as when an older Lockstep took them."""
     restarts: list[Restart] | None
     """None if starts were not recorded."""
     skipped: int

@@ -111,10 +111,13 @@ def time(entries: Sequence[Entry], together: str = "") -> list[Block]:
         table = _time_table([(entry.label, entry.run.seconds) for entry in timed])
         sums = {kind: sum(entry.run.seconds.get(kind, 0) for entry in timed) for kind in KINDS_OF_WORK}
         blocks += [_time_table([(Label(together), sums)]), Folded("Each trial", table)] if together else [table]
-    if older := [e.run.name for e in entries if e.run.restarts is None and e.run.step]:
+    untimed = [entry.run for entry in entries if not entry.run.seconds]
+    # The usage is written some seconds after the history, so only a run that has ended in order is sure to have it.
+    older = [r.name for r in untimed if r.restarts is None and r.step and r.status not in ("running", "killed")]
+    if older:
         blocks.append(Note(f"No time data, since an older Lockstep recorded none: {wording.some(older)}."))
-    if early := [e.run.name for e in entries if not e.run.seconds and (e.run.restarts is not None or not e.run.step)]:
-        blocks.append(Note(f"No time data, since training has not reached a first reading: {wording.some(early)}."))
+    if others := [run.name for run in untimed if run.name not in older]:
+        blocks.append(Note(f"No time data has been recorded so far: {wording.some(others)}."))
     if partly := [f"{e.run.name} before step {e.run.untimed_steps:,}" for e in entries if e.run.untimed_steps]:
         blocks.append(Note(f"No time data for {wording.some(partly)}."))
     drawn = [
