@@ -144,15 +144,16 @@ def viewing(data, tag, size):
             figure.savefig(data / "peer.svg")
 
     dir, input = {"dir": f"{{data}}/viewed-{tag}"}, f"{steps:,} steps"
-    yield Case("show", input, "show", None, dir, "pyarrow reading", read)
-    yield Case("report", input, "report", None, dir | {"out": "{out}/report.html"}, "matplotlib drawing", draw)
+    yield Case("show", input, "show", None, dir, "pyarrow reading", read, "pyarrow.parquet")
+    settings, imports = dir | {"out": "{out}/report.html"}, "pyarrow.parquet, matplotlib.figure"
+    yield Case("report", input, "report", None, settings, "matplotlib drawing", draw, imports)
 
 
 def help(data, tag, size):
     """It has no input, and no call in Python."""
     if tag == "small":
-        yield Case("`lockstep --help`", "", "--help", None, {})
-        yield Case("`python run.py --help`", "", "run.py --help", None, {})
+        yield Case("`lockstep --help`", "", "--help", None, {}, imports="argparse")
+        yield Case("`python run.py --help`", "", "run.py --help", None, {}, imports="argparse")
 
 
 def long(data, scale):
@@ -195,7 +196,7 @@ def measure(part, data, ways, scale):
         for case in part(data, tag, size * scale):
             by_peer = timed(case.by_peer) if case.by_peer else 0.0
             for way in ways:
-                floor, to_come_in = way.floor(bool(case.trainer))
+                floor, to_come_in = way.floor(case.imports)
                 if beside := " + ".join(filter(None, [floor, case.peer])):
                     ours, theirs = way.seconds(case), to_come_in + by_peer
                     figures = [f"{ours:.3f} s", beside, f"{theirs:.3f} s", f"{ours / theirs:.2f}"]

@@ -37,6 +37,8 @@ class Case(NamedTuple):
     settings: Mapping[str, object]
     peer: str = ""
     by_peer: Callable[[], object] | None = None
+    imports: str = "torch"
+    """What the peer would import in a process of its own."""
 
 
 def timed(function):
@@ -74,7 +76,7 @@ class Python(Way):
 
     title = "Python"
 
-    def _floor(self, imports_torch):
+    def _floor(self, imports):
         return "", 0.0
 
     def _do(self, command, name, settings):
@@ -98,8 +100,8 @@ class CommandLine(Way):
 
     title = "command line"
 
-    def _floor(self, imports_torch):
-        code = "import torch" if imports_torch else "pass"
+    def _floor(self, imports):
+        code = f"import {imports}"
         return f'`python -c "{code}"`', min(timed(lambda: execute(sys.executable, "-c", code)) for _ in range(3))
 
     def _do(self, command, name, settings):
@@ -118,10 +120,10 @@ class Submit(Way):
         super().__init__(hosts.SHARED)
         self._lab = lab
 
-    def _floor(self, imports_torch):
-        script = "imports_torch.py" if imports_torch else "empty.py"
-        title = "`import torch`" if imports_torch else "an empty script"
-        return f"`ray submit` of {title}", min(timed(lambda: self._lab.submit(script).finish()) for _ in range(2))
+    def _floor(self, imports):
+        (self._lab.project / "floor.py").write_text(f"import {imports}\n")
+        seconds = min(timed(lambda: self._lab.submit("floor.py").finish()) for _ in range(2))
+        return f"`ray submit` of `import {imports}`", seconds
 
     def _do(self, command, name, settings):
         if command == "run.py --help":
@@ -137,8 +139,6 @@ def two_hosts(lab):
     """With Ray started on them from cluster.yaml."""
     for file in (HERE / JOB, HERE / "trainer_jobs.py", HERE.parent / "run.py"):
         shutil.copy(file, lab.project)
-    (lab.project / "empty.py").touch()
-    (lab.project / "imports_torch.py").write_text("import torch\n")
     if paths := os.environ.get("PYTHONPATH"):  # They must time the same Lockstep as the other ways.
         for host in (lab.head, lab.worker):
             with (host.home / ".bashrc").open("a") as file:
