@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
-from ray.data.block import BlockMetadata
 
-from lockstep.cluster import nodes
+from lockstep.cluster import nodes, ray_internals
 from lockstep.datasets import arrow, scanning
 from lockstep.datasets.columns import Block
 from lockstep.datasets.errors import LockstepError
@@ -72,14 +71,14 @@ class OnWorker(Supply):
     def __init__(self, stored: Stored, processes: Processes, workers: int) -> None:
         self.resident = {name: _fetch(refs) for name, refs in stored.blocks.items()}
         self.processes = processes
-        self._stored = stored
-        self._tasks = {node: nodes.cpus(node) // workers for node in (stored.node, None)}
+        self._stored, self._workers = stored, workers
+        self._cpus = cache(nodes.cpus)  # The head is asked only if a data set is streamed, and then once.
 
     def read(self, split: Split, rows: np.ndarray, epoch: int) -> list[Block]:
         # An execution for each window, since one that went on would read ahead as far as the object store allows.
         pieces = _pieces(split.source, self._stored.sources[split.name], rows, epoch)
         node = self._stored.node if split.source.local else None
-        return _fetch([ref for ref, _ in _read(pieces, node, self._tasks[node])])
+        return _fetch([ref for ref, _ in _read(pieces, node, self._cpus(node) // self._workers)])
 
 
 def _pieces(source: Source, ref: ray.ObjectRef, rows: np.ndarray | range, epoch: int) -> list[_Piece]:
@@ -94,10 +93,9 @@ class _Pieces(ray.data.Datasource):
     def estimate_inmemory_data_size(self) -> int:
         return sum(piece.size for piece in self._pieces)
 
-    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
         return [
-            ray.data.ReadTask(partial(_read_tables, piece), BlockMetadata(len(piece.rows), piece.size, None, None))
-            for piece in self._pieces
+            ray_internals.read_task(partial(_read_tables, piece), len(piece.rows), piece.size) for piece in self._pieces
         ]
 
 
@@ -112,16 +110,9 @@ def _read(pieces: list[_Piece], node: str | None, tasks: int) -> Iterator[tuple[
         compute=ray.data.TaskPoolStrategy(size=max(1, min(len(pieces), tasks))),
         label_selector={nodes.NODE_ID: node} if node else None,
     )
-    dataset.context.execution_options.preserve_order = True
-    dataset.context.target_max_block_size = None  # The pieces are already cut into blocks.
-    dataset.context.enable_progress_bars = False
-    if any(piece.epoch for piece in pieces):  # It may wait long for a pipeline's pass. The driver finds hangs.
-        dataset.context.execution_no_progress_timeout_s = -1
-    dataset.context.op_resource_reservation_enabled = False
     try:
-        for bundle in dataset.iter_internal_ref_bundles():
-            for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-                yield ref, metadata.num_rows or 0
+        # A later epoch may wait long for a pipeline's pass. The driver finds hangs.
+        yield from ray_internals.blocks_in_order(dataset, may_stall=any(piece.epoch for piece in pieces))
     except LockstepError as error:
         raise getattr(error, "cause", error) from None
 

@@ -13,8 +13,9 @@ import ray
 
 from lockstep.cluster import mailbox as mail
 from lockstep.cluster import nodes, ray_internals
+from lockstep.cluster.assembly import Assembly
 from lockstep.cluster.fit_thread import FitThread
-from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_ranks
+from lockstep.cluster.hangs import ANSWER_SECONDS, Watch, format_hosts
 from lockstep.cluster.lookout import Lookout, WorkersLost
 from lockstep.cluster.placement import Placement
 from lockstep.cluster.session import Log
@@ -61,7 +62,7 @@ class Workers:
 
     def run(self, job: ray.ObjectRef, writer: Writer, lookout: Lookout, limit: float, pipeline: Pipeline | None) -> Any:
         """Run a `Job` to its end, handing its events to the writer. None means that it was stopped."""
-        self.saved_step, self._lookout = 0, lookout
+        self.saved_step, self._lookout, self._assembly = 0, lookout, Assembly()
         if not self._await_hellos(writer, max(limit, _LEAST_SECONDS_TO_START)):
             return None
         self._busy = True
@@ -72,7 +73,8 @@ class Workers:
             writer.drain()  # A checkpoint is written out of Ray's memory, so Ray must outlast the write.
 
     def _follow(self, writer: Writer, limit: float, pipeline: Pipeline | None) -> Any:
-        watch = Watch(self.placement.workers, limit, time.monotonic())
+        are_here = self._ranks.keys() == {nodes.own_id()}
+        watch = Watch(self.placement.workers, limit, time.monotonic(), None if are_here else self._hosts)
         results: list[Any] = []
         stop_sent = is_stepping = False
         while len(results) < self.placement.workers:
@@ -114,13 +116,15 @@ class Workers:
             if letter.rank == 0:
                 writer.display.say(letter.line)
             return False
-        writer.send(letter)
-        if isinstance(letter, Snapshot):
-            self.saved_step = letter.standing.step
-        if isinstance(letter, Snapshot | Predicted):
-            writer.when_saved(partial(self._confirm_saved, letter.rank))
-        elif isinstance(letter, Asked):
-            self._order(mail.Answer(writer.answer()))
+        for event in self._assembly.add(letter):
+            writer.send(event)
+            if isinstance(event, Snapshot):
+                self.saved_step = event.standing.step
+                writer.when_saved(partial(self._confirm_saved, None if event.ranks > 1 else 0))
+            elif isinstance(event, Predicted):
+                writer.when_saved(partial(self._confirm_saved, event.rank))
+            elif isinstance(event, Asked):
+                self._order(mail.Answer(writer.answer()))
         return True
 
     def _await_checkpoint(self, writer: Writer, latest: float) -> None:
@@ -155,14 +159,17 @@ class Workers:
         with suppress(ray.exceptions.RayError):
             ray.kill(self._mailbox)
 
+    @property
+    def _hosts(self) -> dict[int, str]:
+        return {rank: hello.address for rank, hello in self._hellos.items()}
+
     def _store(self) -> tuple[str, int] | str:
         first = self._hellos[0]
         assert first.store
         if any(hello.node != first.node for hello in self._hellos.values()):
             return first.store
         # torch's TCP store would ask DNS for the name of each address, even of loopback.
-        [raylet_socket] = [node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == first.node]
-        return f"{os.path.dirname(raylet_socket)}/lockstep-{uuid.uuid4().hex}"
+        return f"{ray_internals.socket_folder(first.node)}/lockstep-{uuid.uuid4().hex}"
 
     def _await_hellos(self, writer: Writer, limit: float) -> bool:
         deadline = time.monotonic() + limit
@@ -177,8 +184,7 @@ class Workers:
             self._ranks = {}
             for rank, hello in sorted(self._hellos.items()):
                 self._ranks.setdefault(hello.node, []).append(rank)
-            hosts = [f"{format_ranks(ranks)} on {self._hellos[ranks[0]].address}" for ranks in self._ranks.values()]
-            self._log(f"The workers are up: {'; '.join(hosts)}.")
+            self._log(f"The workers are up: {'; '.join(format_hosts(self._hosts))}.")
         return True
 
     def _letters(self) -> Iterator[Any]:
@@ -249,7 +255,7 @@ class Workers:
         how = "Ray killed it because its node ran out of memory" if out_of_memory else "it crashed or was killed"
         return WorkersLost(f"the worker of rank {rank} died: {how}.")
 
-    def _confirm_saved(self, rank: int) -> None:
+    def _confirm_saved(self, rank: int | None) -> None:
         if ray.is_initialized():  # Otherwise the call would start a new Ray.
             self._order(mail.SAVED, rank)
 

@@ -1,5 +1,6 @@
 """A moving average of the weights, which evaluations use and checkpoints hold as the model."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep.trainers.pieces import local
 from lockstep.trainers.weights import plain_name
 
 
@@ -14,7 +16,8 @@ class Average:
     """Of trained parameters and norm statistics. An update weighs `decay` times the next, and the start nothing."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self._decay, self._updates = decay, 0
+        self._decay = decay
+        self._updates: int | torch.Tensor = 0
         named = model.named_parameters(remove_duplicate=False)
         self._named: dict[str, torch.Tensor] = {plain_name(name): p for name, p in named if p.requires_grad}
         saved = model.state_dict()
@@ -25,11 +28,18 @@ class Average:
         self._means = [p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True) for p in self._trained]
 
     @torch.no_grad()
-    def update(self) -> None:
-        self._updates += 1
-        if self._means:
-            now = [parameter.to(mean.dtype) for parameter, mean in zip(self._trained, self._means, strict=True)]
-            torch._foreach_lerp_(self._means, now, (1 - self._decay) / (1 - self._decay**self._updates))
+    def update(self, updated: bool | torch.Tensor) -> None:
+        """With a tensor, only the card knows whether there was an update, and so keeps the count."""
+        means = list(map(local, self._means))
+        now = [local(parameter).to(mean.dtype) for parameter, mean in zip(self._trained, means, strict=True)]
+        self._updates += updated.double() if isinstance(updated, torch.Tensor) else 1
+        if isinstance(self._updates, torch.Tensor):
+            weight = ((self._decay - 1) / (self._updates * math.log(self._decay)).expm1()) * updated
+            weights = {dtype: weight.nan_to_num().to(dtype) for dtype in {mean.dtype for mean in self._means}}
+            for mean, value in zip(means, now, strict=True):
+                mean.lerp_(value, weights[mean.dtype])
+        elif self._means:
+            torch._foreach_lerp_(means, now, (1 - self._decay) / (1 - self._decay**self._updates))
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -49,7 +59,7 @@ class Average:
         """With `weights`, the whole state. Those lose digits only in a model of half precision."""
         means = dict(zip(self._trained, self._means, strict=True))
         exact = {name: means[p] for name, p in self._named.items() if means[p].dtype != p.dtype}
-        return {"updates": self._updates, "trained": self._named, "exact": exact}
+        return {"updates": int(self._updates), "trained": self._named, "exact": exact}
 
     def restore(self, state: dict[str, Any]) -> None:
         """From a whole checkpoint, which need not have an average."""
