@@ -19,10 +19,11 @@ import pyarrow.parquet as pq
 import torch
 from every_way_formats import FORMATS
 from every_way_job import READY_MADE, TRAINERS
-from every_way_ways import Case, CommandLine, Python, hosts, timed, two_hosts
+from every_way_ways import Case, CommandLine, Python, Submit, hosts, timed, two_hosts
 from matplotlib.figure import Figure
 
 import lockstep as ls
+from lockstep.datasets.threads import cores
 from lockstep.trainers.history import HistoryWriter, Row
 
 SIZES = {"small": 0.01, "large": 1.0}
@@ -55,7 +56,7 @@ def formats(data, tag, size):
     for name, format in FORMATS.items():
         (folder := data / f"{name}-{tag}").mkdir()
         format.write(folder, rows := max(10, round(TABLE_ROWS * size / format.rows_to_a_file)))
-        settings = {"path": f"{{data}}/{folder.name}", "dir": f"{{out}}/{folder.name}"}
+        settings = {"files": f"{{data}}/{folder.name}", "dir": f"{{out}}/{folder.name}"}
 
         def read(folder=folder, format=format):
             return [format.read(file) for file in folder.rglob("*.*")]
@@ -78,8 +79,8 @@ def commands(data, tag, size):
     """A run on Parquet, and all that is done with it afterwards."""
     rows = write_model_rows(folder := data / f"table-{tag}", size)
     steps, saved, path = rows // 128, data / f"state-{tag}.pt", f"{{data}}/{folder.name}"
-    fields = {"path": path, "width": 256 if size > 0.1 else 32, "train_for": f"{steps}step"}
-    trainer = TRAINERS["Table"](**fields | {"path": str(folder)})
+    fields = {"files": path, "width": 256 if size > 0.1 else 32, "train_for": f"{steps}step"}
+    trainer = TRAINERS["Table"](**fields | {"files": str(folder)})
     torch.save(trainer.build_model().state_dict(), saved)
 
     def load():
@@ -118,7 +119,7 @@ def commands(data, tag, size):
     yield case("predict", "predict", {"data": path, "out": f"{{out}}/predicted-{tag}"}, "a plain loop", predict)
     yield case("export", "export", {"out": f"{{out}}/model-{tag}.pt2"}, "`torch.export`", export)
     yield case("resume for a step", "train", {"train_for": f"{steps + 1}step"}, "a plain loop", lambda: train(1))
-    space = {"lr": RATES, "stopping": "none", "dir": f"{{out}}/sweep-{tag}"}
+    space = {"lr": RATES, "stopping": "none", "parallel": cores(), "dir": f"{{out}}/sweep-{tag}"}
     yield case(f"sweep {len(RATES)} trials", "sweep", space, "plain loops in turn", lambda: [train() for _ in RATES])
 
 
@@ -126,7 +127,7 @@ def viewing(data, tag, size):
     """`show` and `report`, on a made-up history that is logged as often as by default."""
     (folder := data / f"viewed-rows-{tag}").mkdir()
     FORMATS["parquet"].write(folder, 10)
-    timed(lambda: ls.fit(TRAINERS["Tiny"](path=str(folder)), dir=data / f"viewed-{tag}", device="cpu"))
+    timed(lambda: ls.fit(TRAINERS["Tiny"](files=str(folder)), dir=data / f"viewed-{tag}", device="cpu"))
     run, steps = ls.Run(data / f"viewed-{tag}"), max(50, round(STEPS * size))
     writer = HistoryWriter(run.folder, 0)
     for step in range(50, steps + 1, 50):
@@ -161,14 +162,14 @@ def long(data, scale):
     print_header(every_way_long.HEADER)
     (narrow := data / "long-narrow").mkdir()
     FORMATS["parquet"].write(narrow, max(1000, round(TABLE_ROWS * scale)))
-    steps, fields = max(100, round(STEPS * scale)), {"path": str(narrow), "batch_size": 32}
+    steps, fields = max(100, round(STEPS * scale)), {"files": str(narrow), "batch_size": 32}
     print_row(every_way_long.tenths(f"{steps:,} steps", "Tiny", fields, steps, data / "many-steps", {}))
 
     rows = 10 * write_model_rows(usual := data / "long-usual", scale)
     (tenfold := data / "long-tenfold").mkdir()
     for number in range(10):
         os.link(usual / "rows.parquet", tenfold / f"{number}.parquet")
-    fields, for_peer = {"path": str(tenfold)}, {"path": str(usual)}
+    fields, for_peer = {"files": str(tenfold)}, {"files": str(usual)}
     print_row(every_way_long.tenths(f"{rows:,} rows", "Table", fields, rows // 128, data / "many-rows", for_peer))
 
 
@@ -186,16 +187,18 @@ def print_header(cells):
     print("|---" * len(cells) + "|")
 
 
-def measure(part, data, ways, scale):
+def measure(part, data, ways, options):
     """A first pass in Python is not counted, since it pays for imports."""
     warming = Python(data)
     for case in part(data, "first", 0):
         timed(case.by_peer)
         warming.seconds(case)
     for tag, size in SIZES.items():
-        for case in part(data, tag, size * scale):
+        for case in part(data, tag, size * options.scale):
             by_peer = timed(case.by_peer) if case.by_peer else 0.0
             for way in ways:
+                if isinstance(way, Submit) and tag == "small" and case.trainer and not options.all:
+                    continue
                 floor, to_come_in = way.floor(case.imports)
                 if beside := " + ".join(filter(None, [floor, case.peer])):
                     ours, theirs = way.seconds(case), to_come_in + by_peer
@@ -210,6 +213,11 @@ def main():
     )
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of every input")
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="also submit each Trainer's small input, where nearly all the time is the workers' start",
+    )
     options = parser.parse_args()
     parts = [PARTS[name] for name in options.only if name in PARTS]
     on_hosts = bool(parts) and "submit" in options.ways
@@ -227,7 +235,7 @@ def main():
         with ExitStack() as cluster:
             ways += [cluster.enter_context(two_hosts(lab))] if lab else []
             for part in parts:
-                measure(part, data, ways, options.scale)
+                measure(part, data, ways, options)
         if "long" in options.only:
             long(data, options.scale)
 

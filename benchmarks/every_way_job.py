@@ -19,13 +19,13 @@ READY_MADE = {
 
 
 class FromFiles(trainer_jobs.Job):
-    """Lockstep reads `path` as it would for any user, and the plain loop reads it as Parquet."""
+    """Lockstep reads `files` as it would for any user, and the plain loop reads it as Parquet."""
 
     def build_data(self):
-        return {"train": ls.read(self.path)}
+        return {"train": ls.read(self.files)}
 
     def columns(self):
-        table = pq.read_table(self.path)
+        table = pq.read_table(self.files)
         arrays = {name: table[name].combine_chunks() for name in table.column_names}
         return {
             name: torch.tensor(a.to_numpy_ndarray() if hasattr(a, "to_numpy_ndarray") else a.to_numpy())
@@ -36,7 +36,7 @@ class FromFiles(trainer_jobs.Job):
 class Tiny(FromFiles, ls.Trainer):
     """Touches each tensor of any batch, and learns two numbers."""
 
-    path: str
+    files: str
     train_for = "1ep"
     batch_size = 1024
 
@@ -55,11 +55,11 @@ class Tiny(FromFiles, ls.Trainer):
 class Table(FromFiles, trainer_jobs.Multiclass):
     """What the commands work on."""
 
-    path: str
+    files: str
     width: int = 256
 
     def build_data(self):
-        data = ls.read(self.path)
+        data = ls.read(self.files)
         return {"train": data, "val": data}
 
     def build_model(self):

@@ -145,8 +145,13 @@ def _sweep(sweep: Sweep) -> list[str]:
 
 
 def _board(sweep: Sweep) -> Leaderboard:
+    return Leaderboard(ledger.SweepRecord.read(sweep.folder), trials_of(sweep))
+
+
+def trials_of(sweep: Sweep) -> list[ledger.Trial]:
+    """Unless the sweep is running, none of them is."""
     trials = ledger.read_trials(sweep.folder)
     if sweep.status != "running":
         for trial in trials:
             trial.status = "waiting" if trial.status == "running" else trial.status
-    return Leaderboard(ledger.SweepRecord.read(sweep.folder), trials)
+    return trials

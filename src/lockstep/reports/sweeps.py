@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from lockstep.controlling import trials_of
 from lockstep.reports import charts, runs, wording
 from lockstep.reports.digest import digests
 from lockstep.reports.page import Block, Cell, Chart, Charts, Label, Note, Part, Table, Tiles
@@ -12,7 +13,7 @@ from lockstep.reports.wording import number
 from lockstep.trainers import record as run_json
 from lockstep.trainers.display import format_path
 from lockstep.trainers.run import Run
-from lockstep.trainers.sweeps.ledger import Placed, SweepRecord, Trial, ranked, read_trials
+from lockstep.trainers.sweeps.ledger import Placed, SweepRecord, Trial, ranked
 from lockstep.trainers.sweeps.sweep import Sweep
 
 _MOST_TRIALS = 1000
@@ -20,9 +21,7 @@ _MOST_TRIALS = 1000
 
 def about(sweep: Sweep, name: str, prefix: str) -> Part:
     """`prefix` keeps its anchors apart from those of other sweeps."""
-    record, status, trials = SweepRecord.read(sweep.folder), sweep.status, read_trials(sweep.folder)
-    for trial in trials:
-        trial.status = "waiting" if trial.status == "running" and status != "running" else trial.status
+    record, status, trials = SweepRecord.read(sweep.folder), sweep.status, trials_of(sweep)
     ranks = dict(runs.spread(list(enumerate(ranked(trials, record.monitor), 1)), _MOST_TRIALS))
     shown = [trial for trial, _ in ranks.values()]
     winner = shown[0] if shown and ranks[1].mean is not None else None
