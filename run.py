@@ -2,11 +2,6 @@
 
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-import torch.nn.functional as F
-from torch import nn
-
 import lockstep as ls
 
 DATA = Path("data/digits")
@@ -28,15 +23,21 @@ class Digits(ls.Trainer):
         return {"train": ls.read(DATA / "train.parquet"), "val": ls.read(DATA / "val.parquet")}
 
     def build_model(self):
+        from torch import nn  # Here, so that --help does not wait for torch.
+
         return nn.Sequential(nn.Linear(64, self.width), nn.ReLU(), nn.Dropout(self.dropout), nn.Linear(self.width, 10))
 
     def step(self, model, batch):
+        import torch.nn.functional as F
+
         logits = model(batch["pixels"] / 16)
         return {"loss": F.cross_entropy(logits, batch["label"]), "accuracy": logits.argmax(1) == batch["label"]}
 
 
 def write_digits():
     """Store the UCI digits (E. Alpaydin and C. Kaynak) as Parquet, with every fifth image for validation."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)

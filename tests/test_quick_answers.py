@@ -54,7 +54,7 @@ def test_show_reads_back_to_the_last_evaluation_and_unpacks_only_what_it_prints(
                 writer.add(Row(step, 0.0, 0.0, split, name, step))
     writer.flush()
     monkeypatch.setattr(history, "_read_file", read := mock.Mock(wraps=history._read_file))
-    monkeypatch.setattr(controlling, "_may_hold", peek := mock.Mock(wraps=controlling._may_hold))
+    monkeypatch.setattr(history, "_may_hold", peek := mock.Mock(wraps=history._may_hold))
     monkeypatch.setattr(history, "as_rows", unpack := mock.Mock(wraps=history.as_rows))
     controlling.show("r")
     shown = capsys.readouterr().out

@@ -1,6 +1,8 @@
 """A run's history and its usage, as Parquet files that each hold a fixed number of rows."""
 
 import re
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +44,35 @@ def read(run: Folder, table: str = HISTORY) -> pa.Table:
 
 def as_rows(table: pa.Table) -> list[Row]:
     return list(map(Row, *(column.to_pylist() for column in table.columns)))
+
+
+def last_values(run: Folder, splits: Collection[str]) -> dict[str, list[Row]]:
+    """Each split's rows at its last step. It reads back from the end of the history until it has those of `splits`."""
+    folder = run / HISTORY
+    found: dict[str, list[Row]] = {}
+    goes_on = True
+    for name in reversed(_names(folder)):
+        missing = set(splits) - found.keys()
+        if not goes_on and not missing:
+            break
+        if goes_on or _may_hold(folder, name, missing):
+            table = _read_file(folder, name)
+            is_wanted = goes_on or missing.intersection(table["split"].unique().to_pylist())
+            for row in reversed(as_rows(table)) if is_wanted else ():
+                if row.split not in found or found[row.split][0].step == row.step:
+                    found.setdefault(row.split, []).insert(0, row)
+            # The rows of one step may begin in the file before.
+            goes_on = any(rows[0].step == table["step"][0].as_py() for rows in found.values())
+    return found
+
+
+def _may_hold(folder: Folder, name: str, splits: set[str]) -> bool:
+    """By the file's footer, which takes a third of the time of its rows."""
+    with suppress(pa.ArrowException):  # Reading the rows says what is wrong.
+        group = pq.read_metadata(pa.BufferReader(folder.read(name))).row_group(0)
+        if held := group.column(SCHEMA.get_field_index("split")).statistics:
+            return any(held.min <= split <= held.max for split in splits)
+    return True
 
 
 class HistoryWriter:

@@ -75,8 +75,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, float]:
         """The last evaluation of "val"."""
-        rows = [row for row in history.as_rows(self.history) if row.split == "val"]
-        return {row.name: row.value for row in rows if row.step == rows[-1].step}
+        return {row.name: row.value for row in history.last_values(self.folder, ["val"]).get("val", [])}
 
     @property
     def checkpoints(self) -> list[Checkpoint]:

@@ -168,14 +168,10 @@ class Export:
     script: Annotated[bool, "script the model for TorchScript, in place of tracing it"] = False
 
     def run(self, job: Job) -> None:
-        from lockstep.exporting import export
+        from lockstep.exporting import export_with
 
-        export(
-            *_trained(job, self.checkpoint),
-            self.out,
-            data=self.data,
-            script=self.script,
-            **_changes(job, self.checkpoint),
+        export_with(
+            *_trained(job, self.checkpoint), self.out, self.data, None, self.script, _changes(job, self.checkpoint)
         )
 
 

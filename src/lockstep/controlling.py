@@ -1,11 +1,7 @@
 """`lockstep show` and `lockstep stop`. They need a directory alone: no Ray, no torch, none of the user's code."""
 
 import time
-from collections.abc import Collection
 from contextlib import suppress
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers import checkpoints, control, history, record
@@ -71,35 +67,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def last_values(run: Folder, splits: Collection[str]) -> dict[str, list[history.Row]]:
-    """Each split's rows at its last step. It reads back from the end of the history until it has those of `splits`."""
-    folder = run / history.HISTORY
-    found: dict[str, list[history.Row]] = {}
-    goes_on = True
-    for name in reversed(history._names(folder)):
-        missing = set(splits) - found.keys()
-        if not goes_on and not missing:
-            break
-        if goes_on or _may_hold(folder, name, missing):
-            table = history._read_file(folder, name)
-            is_wanted = goes_on or missing.intersection(table["split"].unique().to_pylist())
-            for row in reversed(history.as_rows(table)) if is_wanted else ():
-                if row.split not in found or found[row.split][0].step == row.step:
-                    found.setdefault(row.split, []).insert(0, row)
-            # The rows of one step may begin in the file before.
-            goes_on = any(rows[0].step == table["step"][0].as_py() for rows in found.values())
-    return found
-
-
-def _may_hold(folder: Folder, name: str, splits: set[str]) -> bool:
-    """By the file's footer, which takes a third of the time of its rows."""
-    with suppress(pa.ArrowException):  # Reading the rows says what is wrong.
-        group = pq.read_metadata(pa.BufferReader(folder.read(name))).row_group(0)
-        if held := group.column(history.SCHEMA.get_field_index("split")).statistics:
-            return any(held.min <= split <= held.max for split in splits)
-    return True
-
-
 def _brief(one: Run | Sweep) -> str:
     if isinstance(one, Sweep):
         return _board(one).counts()
@@ -108,7 +75,7 @@ def _brief(one: Run | Sweep) -> str:
 
 def _run(run: Run) -> list[str]:
     status, stored, kept = run.status, Record.read(run.folder), run.checkpoints
-    pulse, last = control.Pulse.read(run.folder), last_values(run.folder, {"train", *stored.data})
+    pulse, last = control.Pulse.read(run.folder), history.last_values(run.folder, {"train", *stored.data})
     is_live = status == "running"
     remark = (pulse.note if pulse else "") if is_live else stored.message if status == "failed" else ""
     step = pulse.step if is_live and pulse and pulse.step is not None else kept[-1].step if kept else 0

@@ -50,6 +50,19 @@ def export(
 
     The inputs are those that the Trainer gives the model for some rows of `data`, unless `example` has them.
     """
+    return export_with(trainer, checkpoint, path, data, example, script, fields)
+
+
+def export_with(
+    trainer: Trainer | type[Trainer],
+    checkpoint: Any,
+    path: str | os.PathLike[str],
+    data: Any,
+    example: Tensor | tuple[Tensor, ...] | None,
+    script: bool,
+    fields: dict[str, Any],
+) -> str:
+    """`export`, for fields that may be named like its parameters."""
     file, suffix = Folder.at(path), Path(Folder.at(path).name).suffix.lower()
     suffix = suffix if suffix[1:2].isalpha() else ""  # As in bert-v1.5.
     exporter = _GRAPHS.get(suffix)
