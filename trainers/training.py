@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lockstep.datasets import importing
 from lockstep.trainers import memory, sizing
 from lockstep.trainers.loop import Loop, Rollback
 from lockstep.trainers.options import Options
@@ -60,6 +61,7 @@ class Training:
     def run(self, rank: Rank, goes_on: Callable[[], bool] = lambda: True) -> str | Rollback | None:
         """Train to the end, and say what ended it. None means that a stop was requested, or that `goes_on`, which
         is asked at the start and after each evaluation, said no."""
+        importing.quickly("torch._dynamo")  # Any optimizer would import it, more slowly.
         order, total = plan(rank.trainer, rank.splits["train"])
         vars(rank.trainer)["micro_batch"] = self.cutting.rows
         with rank.working(Progress(0, total, order), self.options) as feeds, torch.enable_grad():

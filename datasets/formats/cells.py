@@ -50,8 +50,13 @@ class Tally:
         # Most columns are plain numbers, and a cast tells that far sooner than the patterns.
         if _plain(rest, "int") is not None and not _has_codes(rest):
             forms = ["int", "point", "comma", *_ALL_OR_NOTHING]
-        elif self.others.keys() >= {"int", "comma", *_ALL_OR_NOTHING} and _plain(rest, "point") is not None:
+        elif self.others.keys() >= {"int", "comma"} and _plain(rest, "point") is not None:
             forms = ["point"]
+            for form in _ALL_OR_NOTHING:
+                if form not in self.others:
+                    self._count(
+                        form, pc.match_substring_regex(rest, _FORMS[form]), rest, path, first_row + _ROWS_TO_MATCH
+                    )
         else:
             return self._match(rest, path, first_row + _ROWS_TO_MATCH)
         self.counts |= {form: self.counts[form] + len(rest) for form in forms}
@@ -73,12 +78,15 @@ class Tally:
             elif form not in self.others or form not in _ALL_OR_NOTHING:
                 matches[form] = pc.match_substring_regex(present, pattern)
         for form, match in matches.items():
-            self.counts[form] += match.true_count
-            if match.false_count and form not in self.others:
-                at = pc.index(match, False).as_py()
-                self.others[form] = f"{present[at].as_py()[:60]!r} in row {first_row + at} of {path}"
+            self._count(form, match, present, path, first_row)
         self.numbers += max(matches[form].true_count for form in ("point", "comma", "dressed"))
         self.cells += len(present) - present.null_count
+
+    def _count(self, form: str, match: pa.BooleanArray, cells: pa.Array, path: str, first_row: int) -> None:
+        self.counts[form] += match.true_count
+        if match.false_count and form not in self.others:
+            at = pc.index(match, False).as_py()
+            self.others[form] = f"{cells[at].as_py()[:60]!r} in row {first_row + at} of {path}"
 
     def decide(self, name: str, given: type | None, decimal: str | None) -> str:
         """One of "text", "bool", "int", "point" and "comma"."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,8 +14,10 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.files import Files
 from lockstep.datasets.formats import text
 from lockstep.datasets.source import Source
+from lockstep.datasets.threads import cores, in_threads
 
-_LONG = re.compile(r": *-?\d{19,} *[,}]")
+_LONG = r": *-?\d{19,} *[,}]"
+_MOST_THREADS = 4
 
 
 def read(
@@ -34,8 +37,10 @@ def read(
 
     def parse(texts: Callable[[], text.Texts], faults: text.Faults) -> Iterator[tuple[str, pa.Table]]:
         types: dict[str, pa.DataType] = {}
-        for path, line, chunk in chunks(texts()):
-            for name, kind in _types(chunk, path, line, faults).items():
+        threads = min(cores(), _MOST_THREADS)
+        for path, line, own, found in in_threads(_survey, chunks(texts()), threads):
+            faults |= {name: fault for name, fault in found.items() if name not in faults}
+            for name, kind in own.items():
                 if not wanted or text.fold(name) in wanted:
                     try:
                         types[name] = _merge(types.get(name, kind), kind)
@@ -45,14 +50,24 @@ def read(
         if not schema and faults:
             raise Refused(next(iter(faults.values())))
         options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore")
-        for path, _, chunk in chunks(texts()):
-            try:
-                table = _one_spelling(_table(chunk, options))
-            except pa.ArrowException as error:
-                raise _unreadable(path, error) from None
+        for path, table in in_threads(partial(_converted, options), chunks(texts()), threads):
             yield path, pa.table(table | {name: pa.nulls(len(next(iter(table.values()), ()))) for name in faults})
 
     return text.parsed(files, text.Syntax("JSON Lines", parse, lambda *_: "", encoding, None), columns, fill)
+
+
+def _survey(part: tuple[str, int, str]) -> tuple[str, int, dict[str, pa.DataType], text.Faults]:
+    path, line, chunk = part
+    faults: text.Faults = {}
+    return path, line, _types(chunk, path, line, faults), faults
+
+
+def _converted(options: pyarrow.json.ParseOptions, part: tuple[str, int, str]) -> tuple[str, dict[str, Any]]:
+    path, _, chunk = part
+    try:
+        return path, _one_spelling(_table(chunk, options))
+    except pa.ArrowException as error:
+        raise _unreadable(path, error) from None
 
 
 def _table(chunk: str, options: pyarrow.json.ParseOptions | None = None) -> pa.Table:
@@ -65,7 +80,10 @@ def _types(chunk: str, path: str, first_line: int, faults: text.Faults) -> dict[
     try:
         types = {field.name: _plain(field.type) for field in _table(chunk).schema}
         # Arrow would round a whole number that is beyond 64 bits.
-        if not any("double" in str(kind) for kind in types.values()) or not _LONG.search(chunk):
+        if (
+            not any("double" in str(kind) for kind in types.values())
+            or not pc.match_substring_regex(chunk, _LONG).as_py()
+        ):
             return types
     except pa.ArrowInvalid as error:
         cause = error
@@ -84,7 +102,7 @@ def _types(chunk: str, path: str, first_line: int, faults: text.Faults) -> dict[
                 ) from None
             for name, value in row.items():
                 values.setdefault(name, []).append(value)
-    types, before = {}, len(faults)
+    types = {}
     for name, own in values.items():
         if any(type(value) is int and not -(2**63) <= value < 2**63 for value in own):
             faults.setdefault(name, f"Column {name!r} of {path} has a whole number beyond 64 bits. Quote it.")
@@ -92,7 +110,7 @@ def _types(chunk: str, path: str, first_line: int, faults: text.Faults) -> dict[
             types[name] = _plain(_table("\n".join(json.dumps({name: value}) for value in own)).schema[0].type)
         except pa.ArrowInvalid as error:
             faults.setdefault(name, _mixed(name, path, str(error).partition(") ")[2].partition(" in row")[0]))
-    if cause and len(types) == len(values) and len(faults) == before:
+    if cause and len(types) == len(values) and not faults:
         raise _unreadable(path, cause)
     return types
 
