@@ -15,6 +15,8 @@ class Fashion(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = job.build_model()
+        if "compiled" in sys.argv:  # Compiling the whole module fails in self.log.
+            self.net.compile()
 
     def training_step(self, batch, _):
         loss = F.cross_entropy(self.net(batch[0]), batch[1].flatten())
@@ -38,7 +40,7 @@ trainer = L.Trainer(
     max_epochs=job.EPOCHS, accelerator=job.DEVICE, devices=workers, precision=precision, default_root_dir=job.OUT
 )
 trainer.fit(
-    torch.compile(Fashion()) if "compiled" in sys.argv else Fashion(),
+    Fashion(),
     DataLoader(TensorDataset(*job.load("train")), job.MODEL.batch_size // workers, shuffle=True),
     DataLoader(TensorDataset(*job.load("val")), job.MODEL.batch_size // workers),
 )
