@@ -292,8 +292,8 @@ def test_state_in_containers_and_in_the_class_body_is_saved():
 def test_every_save_of_a_large_model_fills_memory_that_was_got_ahead(monkeypatch):
     expected, reused = fit_here(Everything(), save_every="2step"), []
 
-    def pack(state, spent, pack=codec.pack):
-        files = pack(state, spent)
+    def pack(state, spent, part, pack=codec.pack):
+        files = pack(state, spent, part)
         reused.append(files[codec.MODEL] is spent.get(codec.MODEL) and files[codec.TENSORS] is spent.get(codec.TENSORS))
         return files
 

@@ -16,9 +16,9 @@ class Branching(Toy):
     norm, dropout, clip = True, 0.3, 1.0
 
     def step(self, model, batch):
-        outputs = super().step(model, batch)
+        outputs = super().step(model, batch) | {"compiled": torch.compiler.is_compiling()}
         weight = (2 if self.progress.step > 6 else 1) + random.random() + np.random.rand()
-        return outputs | {"loss": weight * outputs["loss"], "compiled": torch.compiler.is_compiling()}
+        return outputs | {"loss": weight * outputs["loss"]}
 
 
 class Plain(Toy):
