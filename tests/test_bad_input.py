@@ -164,6 +164,15 @@ def test_a_checkpoint_with_a_newer_standing(error_of):
     assert path.exists()
 
 
+def test_weights_are_not_taken_from_a_checkpoint_of_a_newer_format(error_of):
+    [path] = Path("run").rglob("manifest.json")
+    manifest, record = json.loads(path.read_text())["manifest"], path.with_name("run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99}))
+    manifest["files"]["run.json"] = checkpoints._describe(record.read_bytes())
+    path.write_text(json.dumps({"manifest": manifest, "crc32": checkpoints._checksum_of(manifest)}))
+    assert "has format 99" in error_of(Ready, f"init_from={path.parent} dir=new")
+
+
 LOCK = threading.Lock()
 
 

@@ -112,6 +112,11 @@ class Checkpoint:
         for name in self._manifest["files"]:
             self.read(name)
 
+    def check_format(self) -> None:
+        """Refuse one that a newer Lockstep wrote. Those with no record of their own are older."""
+        if record.NAME in self._manifest["files"]:
+            _ = self.record
+
     def check_sizes(self) -> None:
         """The check that needs no file to be read."""
         sizes = self.folder.entries()

@@ -64,11 +64,12 @@ def find(pointer: Pointer, *, latest: bool = False) -> Checkpoint | WeightsFile:
     """A sweep stands for its winner, and a run for its best checkpoint, unless it has none or `latest` is set."""
     names = {} if pointer.folder.is_file else pointer.folder.entries()
     if checkpoints.MANIFEST in names or codec.TREE in names:
-        return Checkpoint(pointer.folder)
+        (checkpoint := Checkpoint(pointer.folder)).check_format()
+        return checkpoint
     if record.NAME in names:
         run = Run(pointer.folder)
-        if checkpoint := (not latest and run.best) or run.latest:
-            return checkpoint
+        if chosen := (not latest and run.best) or run.latest:
+            return chosen
         raise Refused(f"The run {pointer} has no checkpoint.")
     if ledger.NAME in names:
         if winner := Sweep(pointer.folder).best:
