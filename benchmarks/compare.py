@@ -81,7 +81,7 @@ def run(arguments, model, device, data, out):
     settings = {"DATA": data, "OUT": out, "MODEL": model, "DEVICE": device}
     environment = os.environ | {f"BENCHMARK_{name}": str(value) for name, value in settings.items()}
     environment["PYTHONPATH"] = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment["LOCKSTEP_CACHE"] = f"{out}/cache"
+    environment |= {"LOCKSTEP_CACHE": f"{out}/cache", "TORCHINDUCTOR_CACHE_DIR": f"{out}/compiled"}  # Both start empty.
     log = Path(out, "output")
     with log.open("w") as output:
         began = time.time()
