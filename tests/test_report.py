@@ -334,7 +334,7 @@ def test_only_a_report_or_a_named_file_is_replaced(command):  # noqa: F811
         (["r", "out="], "is not a file"),
         (["r", "out=r"], "is not a file"),
         (["r", "out=pipe"], "is not a file"),
-        (["r", "out=r/run.json/a.html"], "choose another out"),
+        (["r", "out=r/run.json/a.html"], "choose another place"),
         (["newer"], "Upgrade Lockstep"),
     ],
 )

@@ -58,6 +58,7 @@ def test_a_worker_that_died_between_jobs_is_no_failure(warm):
 def test_edited_trainers_and_modules_take_effect_in_the_next_job(warm, monkeypatch):
     monkeypatch.syspath_prepend(os.getcwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "script.py", raising=False)  # Not a notebook.
     write("changing/zoo/__init__.py", "")
     for number in (1, 2):
         write(
