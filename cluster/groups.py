@@ -32,7 +32,7 @@ class Groups:
         self._room.ask_for(self._most * self.each.workers)
         if not all(supervisor.is_warm for supervisor in self._open):  # What they will take still shows as free.
             return []
-        free = self._room.free(say)
+        free = self._room.free(say, (node for supervisor in self._open for node in supervisor.nodes))
         count = min(self._most - len(self._open), free.workers // self.each.workers)
         new = [self._make(self._any_is_warm) for _ in range(max(count, not self._open))]
         for supervisor in new[:count]:

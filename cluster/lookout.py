@@ -41,7 +41,7 @@ class Lookout:
                 self.change = f"the host {node.address} has had notice that it will go"
         if may_grow and self._workers < self._most:
             self._room.ask_for(self._room.wanted.workers)
-            free = self._room.free(self._say).workers
+            free = self._room.free(self._say, (node for node in ranks for _ in ranks[node])).workers
             if (spare := min(free, self._most - self._workers)) != self._spare:
                 self._spare, self._spare_since = spare, now
             if spare and now > self._spare_since + _STEADY_SECONDS:

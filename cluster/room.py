@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -47,9 +48,9 @@ class Room:
                 raise Refused(" ".join(faults) + " Install the same on every node; `ray up` does that for its own.")
         return self._fit(known)
 
-    def free(self, say: Callable[[str], None]) -> Placement:
-        """The workers, of any number, that could start now beside those that are up."""
-        free = self._free_on([node for node in nodes.listed() if node.is_staying], say)
+    def free(self, say: Callable[[str], None], up: Iterable[str]) -> Placement:
+        """The workers, of any number, that could start now. `up` has the node of each that is up."""
+        free = self._free_on([node for node in nodes.listed() if node.is_staying], say, up)
         return replace(free, workers=max(0, free.workers - sum(self.unreserved.values())))
 
     def wait(self, writer: Writer, may_give_up: Callable[[], bool]) -> Placement | None:
@@ -117,10 +118,13 @@ class Room:
             return f", until {awaited}"
         return ", until a node comes back or joins"
 
-    def _free_on(self, staying: list[Node], say: Callable[[str], None]) -> Placement:
+    def _free_on(self, staying: list[Node], say: Callable[[str], None], up: Iterable[str] = ()) -> Placement:
         gpus, usable = self.wanted.gpus, self._usable(staying, say)
-        resources = ray_internals.free_resources()
-        count = sum(_fitting(resources.get(node.id, {}).get("GPU" if gpus else "CPU", 0), gpus) for node in usable)
+        resources, own, count = ray_internals.free_resources(), Counter(up), 0
+        for node in usable:
+            free = resources.get(node.id, {}).get("GPU" if gpus else "CPU", 0)
+            # Ray adds up what our workers leave of each card, though no other fits there.
+            count += _fitting(free + own[node.id] * (gpus or 1), gpus) - own[node.id]
         return Placement(count, gpus, tuple(node.id for node in usable))
 
     def _usable(self, staying: list[Node], say: Callable[[str], None]) -> list[Node]:

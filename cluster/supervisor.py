@@ -39,6 +39,11 @@ class Supervisor:
     def is_warm(self) -> bool:
         return bool((workers := self._workers) and workers.are_up)
 
+    @property
+    def nodes(self) -> list[str]:
+        """Of each worker that is up."""
+        return workers.nodes if (workers := self._workers) else []
+
     def warm_up(self, placement: Placement, leave_cpus: bool = False) -> Workers:
         """Begin to start workers for which there is room."""
         self._room.has_begun = True

@@ -53,6 +53,10 @@ class Workers:
         return len(self._hellos) == self.placement.workers
 
     @property
+    def nodes(self) -> list[str]:
+        return [hello.node for hello in list(self._hellos.values())]  # Another thread may be adding to them.
+
+    @property
     def has_ended(self) -> bool:
         return not self._fit.is_alive()
 

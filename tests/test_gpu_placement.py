@@ -45,8 +45,11 @@ def test_a_sweep_fits_as_many_trials_on_each_card_as_their_share_allows(monkeypa
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.setattr("lockstep.cluster.train_hooks.serve", serve)
+    monkeypatch.setattr("lockstep.cluster.groups._LOOK_SECONDS", 0)
     with session.embedded(1, 2, lambda line: None):
         result = ls.sweep(Toy(), {"lr": "0.01..0.1"}, 6, gpu_share=0.4, stopping=None)
-    assert "4 at a time, each on 1 GPU worker with 0.4 of a GPU" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "4 at a time, each on 1 GPU worker with 0.4 of a GPU" in said
+    assert "5 at a time" not in said  # The cards have 0.2 left each.
     assert sorted(path.name.split()[1] for path in tmp_path.glob("given *")) == ["0", "0", "1", "1"]
     assert result.table["status"].to_pylist() == ["finished"] * 6
