@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 
 from lockstep.cluster import fork_client, fork_server, processes, ray_internals
+from lockstep.datasets import importing
 
 Log = Callable[[str], None]
 
@@ -73,7 +74,7 @@ def _shut_down(started: set[psutil.Process]) -> None:
 @contextmanager
 def _quiet(log: Log) -> Iterator[None]:
     """Send what Ray says in this process to the log."""
-    import ray.train  # noqa: F401  It sets up the loggers, so it must come before they are changed.
+    importing.quickly("ray.train")  # It sets up the loggers, so it must come before they are changed.
 
     class ToLog(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

@@ -7,12 +7,11 @@ import ray
 
 from lockstep.cluster.mailbox import Died
 from lockstep.cluster.ray_internals import Backend, BackendConfig, UserCallback
+from lockstep.datasets import importing
 
 
 def serve(config: dict[str, Any]) -> None:
-    from lockstep.cluster import worker
-
-    worker.serve(config["mailbox"])
+    importing.quickly("lockstep.cluster.worker").serve(config["mailbox"])
 
 
 class OwnProcessGroup(BackendConfig):
