@@ -1,7 +1,7 @@
 # Machines that you already have. Fill in the addresses, the user and the key, then from this folder:
 #   ray up cluster.yaml
 #   ray submit cluster.yaml run.py -- workers=2 dir=runs/a
-# docs/clusters.md has the rest. Each machine needs sshd, rsync, and the same Python, 3.11 or later.
+# docs/clusters.md has the rest. Each machine needs sshd, rsync, and Python 3.14.
 cluster_name: lockstep
 auth_mode: token
 
@@ -23,7 +23,7 @@ setup_commands:
   # A Python that has Lockstep is used as it is. Otherwise requirements.txt is installed, and again when it changes.
   - >-
     cd ~/project && if [ -d ~/.lockstep/venv ] || ! python -Pc "import lockstep.cluster" 2>/dev/null; then
-    python3 -m venv ~/.lockstep/venv && . ~/.lockstep/venv/bin/activate &&
+    python3.14 -m venv ~/.lockstep/venv && . ~/.lockstep/venv/bin/activate &&
     { cmp -s requirements.txt ~/.lockstep/installed.txt ||
     { pip install -r requirements.txt && cp requirements.txt ~/.lockstep/installed.txt; }; }; fi &&
     python -Pm lockstep.cluster.host prepare

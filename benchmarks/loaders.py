@@ -117,7 +117,8 @@ def with_data_loader():
     data = TensorDataset(*map(torch.from_numpy, (x, y))) if kind == "arrays" else Jpegs() if kind == "jpeg" else Plain()
     workers = int(setting)
     pin = with_model and DEVICE == "cuda"
-    batches = DataLoader(data, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0, pin_memory=pin)
+    forks = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    batches = DataLoader(data, BATCH, shuffle=True, pin_memory=pin, **forks)
     run_loop(lambda: batches)
 
 

@@ -29,14 +29,14 @@ class Actors(Remote):
         self._node: str | None = None
 
     @property
-    def at_home(self) -> "Actors | None":
+    def at_home(self) -> Actors | None:
         if self._home in (None, nodes.own_id()):
             return None
         there = Actors(self._trainer_class, callers=self._callers)
         there._node = self._home
         return there
 
-    def start(self, function: Callable[[Any], Any]) -> "_Crew | None":
+    def start(self, function: Callable[[Any], Any]) -> _Crew | None:
         spare = nodes.cpus(self._node) - self._taken
         # A crew of one does no more than its caller could, but the caller can train meanwhile.
         size = min(max(spare // self._callers, bool(self._node)), _MOST_ACTORS)

@@ -73,7 +73,7 @@ def _serve(listener: socket.socket) -> dict | None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         client = listener.accept()[0]
-        # Python 3.12 warns of any other thread. Those here are the idle pools of BLAS and of Arrow's
+        # Python warns of any other thread. Those here are the idle pools of BLAS and of Arrow's
         # allocator, which prepare for a fork themselves.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             in_child = os.fork() == 0

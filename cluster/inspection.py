@@ -58,7 +58,7 @@ def check_cluster(**given: Any) -> None:
     print("All is well.", flush=True)
 
 
-def _list_nodes(versions: "Versions") -> tuple[float, int]:
+def _list_nodes(versions: Versions) -> tuple[float, int]:
     """Gives the numbers of GPUs and of nodes with CPUs."""
     from lockstep.cluster import autoscaler, nodes
 

@@ -34,7 +34,7 @@ class Launcher(ExitStack):
     Ray and its workers start with the first job that needs them, and stay until this is closed.
     """
 
-    def __init__(self, options: Options, versions: "Versions | None" = None) -> None:
+    def __init__(self, options: Options, versions: Versions | None = None) -> None:
         """`versions` is given if the cluster's nodes have been asked already."""
         super().__init__()
         self._options, self._versions = options, versions
@@ -83,7 +83,7 @@ class Launcher(ExitStack):
             placed = (lambda _: None) if local else lambda placed: say(f"{doing} on {placed}{where}.")
             return self._supervisor.run(trainer, splits, task, writer, placed=placed)
 
-    def groups(self, most: int, logs: Folder) -> "Groups":
+    def groups(self, most: int, logs: Folder) -> Groups:
         """For a sweep that can keep up to `most` groups of workers busy."""
         self.enter_context(self._logging_to(logs))
         if local := self.local:
@@ -99,7 +99,7 @@ class Launcher(ExitStack):
         self.local = None if self._address else placement.on_this_machine(self._options)
         """The placement, where there is no cluster."""
 
-    def _start_ray(self) -> "Room":
+    def _start_ray(self) -> Room:
         if local := self.local:
             gpus = torch.cuda.device_count() if local.gpus else 0
             self.enter_context(session.embedded(max(placement.cores(), local.workers), gpus, self._write_log))
@@ -109,7 +109,7 @@ class Launcher(ExitStack):
 
         return self.enter_context(closing(Room(self._options, is_embedded=bool(local), versions=self._versions)))
 
-    def _supervisors(self, room: "Room", groups: int) -> Callable[[Callable[[], bool] | None], "Supervisor"]:
+    def _supervisors(self, room: Room, groups: int) -> Callable[[Callable[[], bool] | None], Supervisor]:
         from lockstep.cluster.supervisor import Supervisor
 
         threads = max(1, placement.cores() // self.local.workers // groups) if self.local else 1

@@ -1,5 +1,6 @@
 """Takes a Trainer, or a function of its data, to other processes."""
 
+import io
 import os
 import pickle
 import sys
@@ -8,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ray import cloudpickle  # Unlike the package of that name, it keeps file na
 
 from lockstep.cluster.sources import Sources
 from lockstep.datasets.errors import Refused
+from lockstep.trainers import declarations
 from lockstep.trainers.user_code import user_modules
 
 
@@ -35,7 +37,7 @@ class Shipped:
     deterministic: tuple[bool, bool]
 
     @classmethod
-    def of(cls, value: Any, trainer_class: type) -> "Shipped":
+    def of(cls, value: Any, trainer_class: type) -> Shipped:
         return cls(
             _pickled(value, trainer_class),
             _module_values(trainer_class),
@@ -63,13 +65,27 @@ class Shipped:
         return value
 
 
+class _Pickler(cloudpickle.CloudPickler):
+    """cloudpickle drops the annotations of a class that nothing has read, and fails on a function's unknown names."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType | type) and (value.__module__ == "__main__" or "<" in value.__qualname__):
+            declarations.settle(value)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    _Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
 def _module_values(cls: type) -> bytes:
     modules = [module for module in user_modules(cls).values() if module.__name__ != "__main__"]
     values = {
         module.__name__: {name: v for name, v in vars(module).items() if not name.startswith("__") and _is_plain(v)}
         for module in modules
     }
-    return bytes(cloudpickle.dumps(values))
+    return _dumps(values)
 
 
 def _is_plain(value: Any, depth: int = 8) -> bool:
@@ -83,7 +99,7 @@ def _is_plain(value: Any, depth: int = 8) -> bool:
 
 def _pickled(value: Any, trainer_class: type) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value))
+        return _dumps(value)
     except Exception as error:
         trainers = [part for part in (value if type(value) is tuple else ()) if isinstance(part, trainer_class)]
         attributes = {
@@ -99,7 +115,7 @@ def _pickled(value: Any, trainer_class: type) -> bytes:
 def _is_to_blame(name: str, value: Any, error: Exception) -> bool:
     """Whether this attribute alone fails as the whole did. A method does if a global that it uses would."""
     try:
-        cloudpickle.dumps(None if name.startswith("__") else value)
+        _dumps(None if name.startswith("__") else value)
     except Exception as own:
         return str(own) == str(error)
     return False

@@ -31,7 +31,7 @@ class Sources:
     import_path: list[str]
 
     @classmethod
-    def here(cls) -> "Sources":
+    def here(cls) -> Sources:
         """Those not yet imported too, since `build_model` may import them.
 
         A file that is saved later changes nothing until its module is reloaded, or until `forget`.

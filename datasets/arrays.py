@@ -26,7 +26,7 @@ class Arrays(Source):
         self._learn(columns.kinds_of(block))
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Any], where: str, fill: Mapping[str, Any]) -> "Arrays":
+    def of(cls, arrays: Mapping[str, Any], where: str, fill: Mapping[str, Any]) -> Arrays:
         """From a user's values."""
         block, faults, lengths = {}, {}, {}
         for name, values in arrays.items():

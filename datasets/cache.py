@@ -12,14 +12,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pyarrow import fs
 
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.locations import is_local, locate
-
-T = TypeVar("T")
 
 VARIABLE = "LOCKSTEP_CACHE"
 _VERSION = 1
@@ -57,7 +55,7 @@ def note(key: str, value: Any) -> None:
             stream.write(json.dumps(value).encode())
 
 
-def remember(key: str, compute: Callable[[], T]) -> T:
+def remember[T](key: str, compute: Callable[[], T]) -> T:
     """A JSON value that is worked out once."""
     value = recall(key)
     if value is None:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow as pa
 from lockstep.datasets import parcels, ragged
 from lockstep.datasets.errors import Refused
 
-Column: TypeAlias = np.ndarray | pa.Array
+type Column = np.ndarray | pa.Array
 Block = dict[str, Column]
 """Some rows of a data set."""
 

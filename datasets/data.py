@@ -79,7 +79,7 @@ class Data:
         found = [block[name] for block in scanning.scan(self.source.select([name]))]
         return [v for part in found for v in (part.tolist() if getattr(part, "ndim", 0) == 1 else values_of(part))]
 
-    def select(self, *columns: str) -> "Data":
+    def select(self, *columns: str) -> Data:
         """Only these columns. Where the format allows, the others are never read."""
         if self.live.evaluation:
             raise self._needs_cache("select")
@@ -87,7 +87,7 @@ class Data:
         names = self._names(columns, "select")
         return self._with_source(self.source.select(names))
 
-    def first(self, rows: int) -> "Data":
+    def first(self, rows: int) -> Data:
         """At most so many rows, from the start."""
         check_count(rows, "rows")
         if self.sampling.has_shares:
@@ -96,7 +96,7 @@ class Data:
 
     def map(
         self, function: Callable[[Any], Any], *, batch: int | None = None, cache: Literal["disk", "memory"] = "disk"
-    ) -> "Data":
+    ) -> Data:
         """Replace each row by what a deterministic function makes of it, now and once.
 
         With `batch`, the function takes a dict of columns of so many rows, and may return any number.
@@ -116,7 +116,7 @@ class Data:
             raise Refused("This .map changes the number of rows, which have weights already. Call it before.")
         return replace(self._with_source(source), mapped=True)
 
-    def filter(self, predicate: Callable[[Any], Any]) -> "Data":
+    def filter(self, predicate: Callable[[Any], Any]) -> Data:
         """The rows for which a deterministic function is true. Its verdicts are cached."""
         _check_function(predicate, "filter")
         self._check_stored("filter")
@@ -127,13 +127,13 @@ class Data:
         kept = np.flatnonzero(scanning.column(verdicts, mapping.KEEP)) if len(self) else np.empty(0, np.int64)
         return replace(self._subset(kept), mapped=True)
 
-    def augment(self, function: Callable[[Any], Any]) -> "Data":
+    def augment(self, function: Callable[[Any], Any]) -> Data:
         """Replace each training row, each epoch, with random numbers fixed by the seed, the epoch and the row."""
         _check_function(function, "augment")
         self._check_before_collate("augment")
         return replace(self, live=replace(self.live, training=(*self.live.training, function)))
 
-    def cache(self, where: Literal["disk", "memory"] = "disk") -> "Data":
+    def cache(self, where: Literal["disk", "memory"] = "disk") -> Data:
         """Read and decode the rows once. Of a torch Dataset or a pipeline, every epoch then has this one pass."""
         _check_cache(where)
         loads = self.live.evaluation
@@ -149,12 +149,12 @@ class Data:
         live = replace(self.live, training=self.live.training[len(loads) :], evaluation=())
         return replace(self._with_source(source), live=live)
 
-    def collate(self, function: Callable[[list[Any]], Any]) -> "Data":
+    def collate(self, function: Callable[[list[Any]], Any]) -> Data:
         """Make each micro-batch with a function of the list of its rows."""
         _check_function(function, "collate")
         return replace(self, live=replace(self.live, collate=function))
 
-    def pad(self, *columns: str, **values: float) -> "Data":
+    def pad(self, *columns: str, **values: float) -> Data:
         """Pad these columns in each micro-batch and give their lengths; by keyword, with that value."""
         pads = {**dict.fromkeys(columns), **values}
         if not self.live.training:
@@ -164,7 +164,7 @@ class Data:
         collate = None if self.live.collate is default_collate else self.live.collate
         return replace(self, live=replace(self.live, collate=collate, pads={**self.live.pads, **pads}))
 
-    def pack(self, *columns: str, length: int, separator: int | None = None, drop_last: bool = False) -> "Data":
+    def pack(self, *columns: str, length: int, separator: int | None = None, drop_last: bool = False) -> Data:
         """Lay the sequences of these columns end to end, and cut rows of one length. Other columns are dropped."""
         check_count(length, "length")
         self._check_stored("pack")
@@ -182,7 +182,7 @@ class Data:
 
     def split(
         self, val: float | None = None, *, seed: int = 0, stratify: Any = None, group: Any = None, **shares: float
-    ) -> dict[str, "Data"]:
+    ) -> dict[str, Data]:
         """Random parts by name, like `split(val=0.1)`, and the rest as "train".
 
         `stratify` and `group` are each a column's name, or an array with a value for each row.
@@ -198,14 +198,14 @@ class Data:
         splits = self._deal(list(shares.values()), seed, stratify, group, "split")
         return {name: self._part(splits == number, name) for number, name in enumerate(shares)}
 
-    def fold(self, index: int, of: int, *, seed: int = 0, stratify: Any = None, group: Any = None) -> dict[str, "Data"]:
+    def fold(self, index: int, of: int, *, seed: int = 0, stratify: Any = None, group: Any = None) -> dict[str, Data]:
         """Fold `index`, from 0, as "val", and the other folds as "train"."""
         if not (isinstance(of, int) and of > 1 and index in range(of)):
             raise Refused(f"fold({index}, of={of}) is not valid. It needs 2 folds or more, counted from 0.")
         folds = self._deal([1 / of] * of, seed, stratify, group, "fold")
         return {"train": self._part(folds != index, "train"), "val": self._part(folds == index, "val")}
 
-    def standardize(self, *columns: str, missing: Literal["mean", "keep"] | None = None) -> "Data":
+    def standardize(self, *columns: str, missing: Literal["mean", "keep"] | None = None) -> Data:
         """Give these columns mean 0 and deviation 1 in float32, by the training rows, in every split.
 
         With `missing`, NaN counts in neither, and then becomes the mean or is kept.
@@ -219,7 +219,7 @@ class Data:
 
     def encode(
         self, *columns: str, unknown: str | None = None, min_rows: int = 1, classes: Iterable[Any] | None = None
-    ) -> "Data":
+    ) -> Data:
         """Replace categories by indices in every split: those of `classes`, or else those in `min_rows` training rows.
 
         `unknown` names one more index, for all other values.
@@ -233,7 +233,7 @@ class Data:
         self._check_before_augment("encode")
         return replace(self, coded={**self.coded, **dict.fromkeys(self._names(columns, "encode"), coding)})
 
-    def sample(self, weights: Any = None, *, rows: int | None = None) -> "Data":
+    def sample(self, weights: Any = None, *, rows: int | None = None) -> Data:
         """Draw training rows in proportion to a column or an array. An epoch has `rows`, or as many as there are."""
         if rows is not None:
             check_count(rows, "rows")
@@ -243,7 +243,7 @@ class Data:
         values = values.astype(np.float64) * (1 if self.sampling.weights is None else self.sampling.weights)
         return replace(self, sampling=replace(self.sampling, weights=values, rows=rows or self.sampling.rows))
 
-    def balance(self, column: str, *, rows: int | None = None) -> "Data":
+    def balance(self, column: str, *, rows: int | None = None) -> Data:
         """Draw training rows so that each value of a column comes as often."""
         self._check_stored("balance")
         if self.sampling.balance:
@@ -254,17 +254,17 @@ class Data:
         weighted = self.sample(rows=rows)
         return replace(weighted, sampling=replace(weighted.sampling, balance=name))
 
-    def group_by_length(self, column: str) -> "Data":
+    def group_by_length(self, column: str) -> Data:
         """Fill each training batch with rows of about one length in this column, so that less is padding."""
         self._check_stored("group_by_length")
         [name] = self._names([column], "group_by_length")
         return replace(self, sampling=replace(self.sampling, by_length=name))
 
-    def in_order(self) -> "Data":
+    def in_order(self) -> Data:
         """Train on the rows in their stored order, with no shuffling."""
         return replace(self, sampling=replace(self.sampling, shuffled=False))
 
-    def drop_last(self) -> "Data":
+    def drop_last(self) -> Data:
         """Leave out the short last batch of each training epoch."""
         return replace(self, sampling=replace(self.sampling, drop_last=True))
 
@@ -277,19 +277,19 @@ class Data:
         totals = np.bincount(classes, weights)
         return weights / np.where(totals > 0, totals, 1)[classes]
 
-    def _with_source(self, source: Source) -> "Data":
+    def _with_source(self, source: Source) -> Data:
         pads = () if self.live.training else self.live.pads
         for name in (self.sampling.balance, self.sampling.by_length, *self.scaled, *self.coded, *pads):
             if name and name not in source.names:
                 raise Refused(f"Column {name!r} is dropped here, but an earlier call needs it.")
         return replace(self, source=source)
 
-    def _subset(self, rows: np.ndarray) -> "Data":
+    def _subset(self, rows: np.ndarray) -> Data:
         weights = self.sampling.weights
         sampling = replace(self.sampling, weights=None if weights is None else weights[rows])
         return replace(self, source=Subset(self.source, rows), sampling=sampling)
 
-    def _part(self, mask: np.ndarray, name: str) -> "Data":
+    def _part(self, mask: np.ndarray, name: str) -> Data:
         if not mask.any():
             raise Refused(f"{name!r} gets none of the {len(self):,} rows. It needs a larger share, or more groups.")
         return replace(self._subset(np.flatnonzero(mask)), skipped=self.skipped if name == "train" else 0)

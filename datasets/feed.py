@@ -100,7 +100,7 @@ class _Window:
 
 def open_feeds(
     splits: Mapping[str, Split], supply: Supply, seat: Seat, seed: int, device: torch.device
-) -> dict[str, "Feed"]:
+) -> dict[str, Feed]:
     """A column that is padded in one data set has its lengths in all."""
     resident = {name: Resident(blocks) for name, blocks in supply.resident.items()}
     sequences = {name: set(split.source.sequences) for name, split in splits.items()}
@@ -165,11 +165,11 @@ class Feed:
         self._on_card = OnCard(self._resident, list(needs), self._device)
         return sum(needs.values())
 
-    def steps(self, order: Order, first: int, end: int) -> Generator[Share, None, None]:
+    def steps(self, order: Order, first: int, end: int) -> Generator[Share]:
         """This rank's share of the steps from `first` up to `end`."""
         return self._shares(self._training_windows(order, first, end))
 
-    def once(self, micro_batch: int | None = None) -> Generator[MicroBatch, None, None]:
+    def once(self, micro_batch: int | None = None) -> Generator[MicroBatch]:
         """This rank's share of one pass in stored order. Each row goes to exactly one rank."""
         seat = self._seat._replace(micro_batch=micro_batch or self._seat.micro_batch)
         with closing(self._shares(self._evaluation_windows(seat))) as shares:
@@ -235,7 +235,7 @@ class Feed:
         while some := list(islice(rest, self._per_task)):
             yield _Gather([step for one in some for step in one.steps], np.concatenate([one.draws for one in some]))
 
-    def _shares(self, windows: Iterator[_Window]) -> Generator[Share, None, None]:
+    def _shares(self, windows: Iterator[_Window]) -> Generator[Share]:
         for gather, made in self._by_function(windows) if self._spreader else self._as_stored(windows):
             if self._split.live.any_case:
                 made = [(AnyCase(batch) if type(batch) is dict else batch, padding) for batch, padding in made]

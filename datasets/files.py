@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +22,6 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.locations import is_local, locate
 from lockstep.datasets.retries import patiently
 from lockstep.datasets.threads import in_threads
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _READ_BYTES = 4 << 20
 _WORTH_A_NOTE = 1 << 20
@@ -54,10 +51,10 @@ class Files:
     def relative(self, file: File) -> str:
         return file.path[len(self.root) :].lstrip("/")
 
-    def only(self, found: Sequence[File]) -> "Files":
+    def only(self, found: Sequence[File]) -> Files:
         return Files(self.filesystem, self.root, found)
 
-    def each(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    def each[T, R](self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """In order. An object store answers slowly, and many requests at once."""
         if self.local:
             return map(function, items)

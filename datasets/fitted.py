@@ -29,7 +29,7 @@ class Fitted:
     coded: dict[str, str | None]
     """The columns of `classes` that are encoded, each with the name that stands for unseen values."""
 
-    def spelled_as(self, names: list[str]) -> "Fitted":
+    def spelled_as(self, names: list[str]) -> Fitted:
         """For data whose columns may be in another letter case."""
         others = {name.casefold(): name for name in names if name not in self.classes | self.scales}
 

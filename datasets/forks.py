@@ -1,7 +1,6 @@
 """Forks of this process that run a function. They inherit it, so it need not be picklable.
 
-Tasks and results pass through files in memory, so that neither side waits on a full pipe, and /dev/shm,
-which containers keep small, is not needed.
+Tasks and results pass through files in memory, so that neither side waits on a full pipe.
 """
 
 import gc
@@ -22,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.datasets import parcels
+from lockstep.datasets import memory_files, parcels
 from lockstep.datasets.errors import RunFailed
 from lockstep.datasets.threads import cores
 
@@ -44,7 +43,7 @@ class Forks:
         self.least_share = 0.5 if beside and beside.type == "cpu" else 0.1
         self._pin = bool(beside and beside.type == "cuda")
 
-    def start(self, function: Callable[[Any], Any]) -> "_Crew | None":
+    def start(self, function: Callable[[Any], Any]) -> _Crew | None:
         # Elsewhere than on Linux, system libraries do not survive a fork.
         if sys.platform != "linux" or self._size == 1 or multiprocessing.current_process().daemon:
             return None
@@ -86,7 +85,7 @@ class _Crew:
     def __init__(self, function: Callable[[Any], Any], size: int, pin: bool) -> None:
         self.size, self._allocate = size, _pinned if pin else _aligned
         self._receiver = ThreadPoolExecutor(1, thread_name_prefix="lockstep-receiver")
-        self._slots = [os.memfd_create("lockstep-task") for _ in range(size * TASKS_AHEAD)]
+        self._slots = [memory_files.create("lockstep-task") for _ in range(size * TASKS_AHEAD)]
         self._submitted = 0
         self._children: list[tuple[BaseProcess, Connection]] = []
         for _ in range(size):
@@ -102,7 +101,7 @@ class _Crew:
         def talk(call: Callable[..., Any], *arguments: Any) -> Any:
             try:
                 return call(*arguments)
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 raise died(process) from None
 
         talk(connection.send, (slot, _write(slot, task)))

@@ -20,12 +20,11 @@ import torch
 from lockstep.datasets import parcels
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FAST")
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FROM_DICT_OR_", "LOAD_FAST", "STORE_FAST_LOAD_FAST")
 _WRAPPERS = (staticmethod, classmethod, type(cache(len)))
 # These may find a variable by a name in a string.
 _BY_NAME = {"eval", "exec", "globals", "query"}
-_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__annotations__", "__firstlineno__", "__slotnames__"}
+_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__"}
 
 
 def digest(value: Any) -> str | None:
@@ -112,7 +111,7 @@ def _describe(value: Any) -> tuple[Any, ...]:
     return code, value.__defaults__, value.__kwdefaults__, vars(value), used, list(_imports(code, value.__globals__))
 
 
-_MACHINERY = ("_abc_", "__dataclass_", "__orig_bases__", "__parameters__")
+_MACHINERY = ("_abc_", "__annotat", "__dataclass_", "__orig_bases__", "__parameters__")
 
 
 def _is_slot(value: Any) -> bool:
@@ -158,9 +157,10 @@ def _attributes(code: types.CodeType) -> dict[str, set[str | None]]:
     for inner in _codes(code):
         for this, following in pairwise(dis.get_instructions(inner)):
             if this.opname.startswith(_LOADS):
-                for name in this.argval if isinstance(this.argval, tuple) else [this.argval]:
-                    is_read = following.opname in _ATTRIBUTE and name == this.argval
-                    uses.setdefault(name, set()).add(following.argval if is_read else None)
+                *earlier, last = this.argval if isinstance(this.argval, tuple) else [this.argval]
+                for name in earlier if this.opname.startswith("LOAD") else ():
+                    uses.setdefault(name, set()).add(None)
+                uses.setdefault(last, set()).add(following.argval if following.opname == "LOAD_ATTR" else None)
         if "super" in inner.co_names and inner.co_argcount:
             uses.setdefault(inner.co_varnames[0], set()).add(None)
     return uses

@@ -203,7 +203,7 @@ def _from_pandas(series: Any) -> Any:
     """Through Arrow, for which pandas' NaN is a missing value."""
     try:
         return pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Such as a tensor or an array of several axes in each row.
+    except pa.ArrowException, OverflowError:  # Such as a tensor or an array of several axes in each row.
         return series.tolist()
 
 

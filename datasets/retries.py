@@ -6,11 +6,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextvars import Context, ContextVar
-from typing import TypeVar
 
 from lockstep.datasets.errors import Refused
-
-T = TypeVar("T")
 
 PATIENCE_SECONDS = 300.0
 _LONGEST_PAUSE = 10.0
@@ -48,7 +45,7 @@ class Patience:
             Context().run(check)  # Its own tries are not guarded.
 
 
-def patiently(operation: Callable[[], T]) -> T:
+def patiently[T](operation: Callable[[], T]) -> T:
     """The result of an operation on an object store that does no harm when it is repeated."""
     global _has_answered
     patience = Patience(_has_answered)

@@ -88,9 +88,9 @@ def is_reused(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return first.ctypes.data == second.ctypes.data
     if isinstance(first, dict) and isinstance(second, dict):
-        return first is second or any(map(is_reused, first.values(), second.values()))
+        return first is second or any(map(is_reused, first.values(), second.values(), strict=False))
     both = isinstance(first, list | tuple) and isinstance(second, list | tuple)
-    return both and (first is second or any(map(is_reused, first[:8], second[:8])))
+    return both and (first is second or any(map(is_reused, first[:8], second[:8], strict=False)))
 
 
 def by_column(rows: Sequence[Any]) -> dict[str, list[Any]]:

@@ -42,7 +42,7 @@ class Source(ABC):
     in_memory = False
     decodes = False
     """Reading is work for the CPU more than for the disk."""
-    pipeline: "Pipeline | None" = None
+    pipeline: Pipeline | None = None
     """What makes the rows afresh for each epoch, if anything does."""
     repeatable = True
     """The next start will find the same rows."""

@@ -44,7 +44,7 @@ class Processes(Protocol):
     """Whether they are on this machine."""
 
     @property
-    def at_home(self) -> "Processes | None":
+    def at_home(self) -> Processes | None:
         """Those on the machine that started the job, if that is another. It may have files that this one lacks."""
 
     def start(self, function: Function) -> Crew | None:
@@ -79,7 +79,7 @@ class Spreader:
         self._saving = 0.0
         self._cost = 0.0
 
-    def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
+    def map(self, tasks: Iterable[Any]) -> Generator[Any]:
         """The results in order, with a bounded number made ahead."""
         pending: deque[tuple[Any, Crew, Callable[[], Any]]] = deque()
         since = time.perf_counter()

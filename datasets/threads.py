@@ -4,17 +4,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
+def in_threads[T, R](function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R]:
     """`map`, with at most `ahead` results made besides the one that the caller has."""
     pool = ThreadPoolExecutor(ahead, thread_name_prefix="lockstep-reader")
     pending: deque[Future[R]] = deque()

@@ -61,7 +61,7 @@ class Script:
         try:
             ours = os.getsid(process.pid) == self.process.pid or process.environ().get("TEST_MARK") == self._mark
             return ours and process.status() != psutil.STATUS_ZOMBIE
-        except (psutil.Error, OSError):
+        except psutil.Error, OSError:
             return False
 
 

@@ -175,7 +175,7 @@ def test_retrieval_beats_chance_and_exports_what_it_predicts():
 
     ls.predict(trainer, trained, {"user": ["user-7", "nobody"]}, "found")
     users = torch.tensor([trained.classes["user"].index(name) for name in ("user-7", "new user")])
-    best = torch.jit.load(ls.export(trainer, trained, "top.pt"))(users)["best"]
+    best = ls.load_model(ls.export(trainer, trained, "top.pt"))(users)["best"]
     assert pq.read_table("found")["items"].to_pylist() == np.array(trained.classes["item"])[best].tolist()
 
 

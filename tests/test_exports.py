@@ -46,7 +46,7 @@ def reopened(name):
     module = (
         torch.export.load(name, extra_files=extra).module()
         if name.endswith(".pt2")
-        else torch.jit.load(name, _extra_files=extra)
+        else torch.jit._serialization.load(name, _extra_files=extra)
     )
     return module, json.loads(extra["lockstep.json"])
 
@@ -165,7 +165,7 @@ def test_a_path_that_does_not_fit_is_refused(name, options, message):
 def save_whole(model, name):
     x = torch.randn(4, 6, dtype=torch.float64)
     if name == "scripted.pt":
-        torch.jit.script(model).save(name)
+        torch.jit._script.script(model).save(name)
     elif name == "package.pt":
         with torch.package.PackageExporter(name) as package:
             package.extern("**")
@@ -196,7 +196,7 @@ def test_a_whole_model_file_trains_as_the_model_does(fit_on_three, name):
 
 def test_a_file_that_cannot_be_trained_is_refused():
     x = torch.randn(4, 6, dtype=torch.float64)
-    torch.jit.trace(Toy(dropout=0.5).build_model(), x, check_trace=False).save("training.pt")
+    torch.jit._trace.trace(Toy(dropout=0.5).build_model(), x, check_trace=False).save("training.pt")
     torch.save(Toy().build_model().state_dict(), "weights.pt")
     zipfile.ZipFile("empty.pt", "w").close()
     for name, message in {
@@ -255,6 +255,6 @@ def test_dropout_in_attention_and_in_an_lstm_is_never_left_on():
     assert torch.equal(model.eval()(x), model(x))
     assert not torch.equal(model.train()(x), model(x))
     with warnings.catch_warnings(action="ignore"):
-        torch.jit.trace(nn.LSTM(4, 4, 2, dropout=0.5), x, check_trace=False).save("m.pt")
+        torch.jit._trace.trace(nn.LSTM(4, 4, 2, dropout=0.5), x, check_trace=False).save("m.pt")
     with pytest.raises(ls.Refused, match="traced in training mode"):
         ls.load_model("m.pt")

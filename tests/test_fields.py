@@ -172,9 +172,9 @@ class Activation(enum.Enum):
 def test_structured_fields_are_parsed_recorded_and_resumed(main):
     class Structured(Toy):
         shape: Shape = Shape()
-        limits: "Limits" = Limits()
+        limits: Limits = Limits()
         activation: Activation = Activation.relu
-        _typed_only: "NotImported"  # noqa: F821
+        _typed_only: NotImported  # noqa: F821
 
     for _ in range(2):
         main("dir=r", 'shape={"depth": 3}', "activation=gelu", trainer=Structured)

@@ -126,6 +126,13 @@ def variants(value):
         def __call__(self, row):
             return self.prop
 
+    class Looping:
+        size: int = value
+        kind = 0
+
+        def each(self, row):  # One instruction stores the item and loads self.
+            return self.kind, [self.size for _ in row]
+
     holder, tensor, array = Holder(), torch.full((3,), value), np.full(3, value)
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.constant_(model.weight, value)
@@ -145,6 +152,7 @@ def variants(value):
         lambda row: table.get("key"),
         lambda row: model(row),
         lambda row: cached(),
+        Looping().each,
         torch.no_grad()(lambda row: value),
     ]
 

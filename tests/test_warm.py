@@ -15,6 +15,7 @@ from toys import Toy, assert_same_run, fit_here
 
 import lockstep as ls
 from lockstep.cluster import sources
+from lockstep.trainers.trainer import trainer_fields
 
 
 class Noting(Toy):
@@ -85,6 +86,17 @@ def test_edited_trainers_and_modules_take_effect_in_the_next_job(warm, monkeypat
         assert warm.fit(cell["Edited"]()).metrics["loss"] == 111 * number
     write("changing/early.py", "half an edit (")
     assert warm.fit(cell["Edited"]()).metrics["loss"] == 222
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(warm):
+    class Annotated(Toy):
+        scale: float = 2.0
+        _last: Unknown  # noqa: F821
+
+        def step(self, model: Unknown, batch: dict[str, Unknown]):  # noqa: F821
+            return super().step(model, batch) | {"is_field": "scale" in trainer_fields(type(self))}
+
+    assert warm.fit(Annotated(scale=3)).metrics["is_field"] == 1
 
 
 def test_a_job_after_an_error(warm):

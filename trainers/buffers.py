@@ -25,7 +25,7 @@ class Buffers:
         self._after, self._after_parts = self._flat_copy()
 
     @classmethod
-    def of(cls, root: nn.Module, group: Group) -> list["Buffers"]:
+    def of(cls, root: nn.Module, group: Group) -> list[Buffers]:
         by_dtype: dict[torch.dtype, list[tuple[nn.Module, str]]] = {}
         for module in root.modules():
             for name, buffer in module.named_buffers(recurse=False):

@@ -1,6 +1,5 @@
 """How a Trainer calls its model, found by watching it, and a form of that call that exporters accept."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from lockstep.datasets.errors import Refused
+from lockstep.trainers import declarations
 
 
 class Call(NamedTuple):
@@ -127,7 +127,7 @@ def _bound(model: nn.Module, call: Call) -> tuple[Call, list[str]]:
     """With as many arguments as possible by position, and the names of the model's parameters."""
     arguments, keywords = pytree.tree_map(_as_dict, (call.arguments, call.keywords), is_leaf=_is_odd_mapping)
     with suppress(TypeError, ValueError):  # A scripted model has no signature.
-        signature = inspect.signature(model.forward)
+        signature = declarations.signature(model.forward)
         bound = signature.bind(*arguments, **keywords)
         named = [
             p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)

@@ -39,7 +39,7 @@ class Checkpoint:
             intact = stored["crc32"] == _checksum_of(self._manifest)
         except FileNotFoundError:
             raise Unfinished(f"The checkpoint {folder} is damaged: it was only half written.") from None
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             intact = False
         if not intact:
             raise self._damaged(f"{MANIFEST} is not as it was written")

@@ -2,12 +2,11 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from lockstep.trainers import declarations
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +29,7 @@ def remembering(init: Callable[..., None]) -> Callable[..., None]:
     return remembered
 
 
-def remade(given: T, fields: Mapping[str, Any]) -> T:
+def remade[T](given: T, fields: Mapping[str, Any]) -> T:
     """A new one, as if the caller had given these fields too. What the caller assigned afterwards stays."""
     cls, call = type(given), vars(given).get("_made_by")
     own = {n: v for n, v in vars(given).items() if not isinstance(getattr(cls, n, None), functools.cached_property)}
@@ -39,7 +38,7 @@ def remade(given: T, fields: Mapping[str, Any]) -> T:
         vars(made).clear()
         vars(made).update(own, **fields)
         return made
-    signature = inspect.signature(cls.__init__)
+    signature = declarations.signature(cls.__init__)
     names = list(signature.parameters)[1 : len(call.args) + 1]
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     args, kwargs = list(call.args), dict(call.kwargs)

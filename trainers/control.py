@@ -29,10 +29,10 @@ class Pulse:
     """What holds it up, if it takes no steps."""
 
     @classmethod
-    def read(cls, run: Folder) -> "Pulse | None":
+    def read(cls, run: Folder) -> Pulse | None:
         try:
             return cls(**json.loads(run.read(PULSE)))
-        except (FileNotFoundError, ValueError, TypeError):
+        except FileNotFoundError, ValueError, TypeError:
             return None
 
     def write(self, run: Folder) -> None:

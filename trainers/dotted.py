@@ -1,11 +1,11 @@
 """Objects that are named by a dotted path, as in a YAML file."""
 
-import inspect
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 from lockstep.datasets.errors import Refused, suggest
+from lockstep.trainers import declarations
 
 
 def find(path: Any, home: str | None = None) -> Any:
@@ -37,7 +37,7 @@ def call(function: Any, name: str, given: Mapping[str, Any], *first: Any) -> Any
     args = keywords.pop("args", [])
     arguments = [*first, *(args if isinstance(args, list) else [args])]
     try:
-        inspect.signature(function).bind(*arguments, **keywords)
+        declarations.signature(function).bind(*arguments, **keywords)
     except TypeError as error:
         raise Refused(f"{name} cannot be called so: {error}.") from None
     except ValueError:  # It has no signature.

@@ -22,7 +22,7 @@ class Duration:
     unit: str
 
     @classmethod
-    def parse(cls, text: Any, *, work: bool = True, time: bool = True, zero: bool = False) -> "Duration":
+    def parse(cls, text: Any, *, work: bool = True, time: bool = True, zero: bool = False) -> Duration:
         units = (_WORK if work else {}) | ({unit: unit for unit in _SECONDS} if time else {})
         match = re.fullmatch(r"\s*(\d*\.?\d+(?:e\d\d?)?)\s*([a-z]+?)s?\s*", str(text).lower().replace("_", ""))
         if not match or match[2] not in units:

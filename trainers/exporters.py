@@ -1,4 +1,7 @@
-"""Writes a model in each format, and opens the file again as a function, so that it can be checked."""
+"""Writes a model in each format, and opens the file again as a function, so that it can be checked.
+
+torch 2.16 keeps the functions of TorchScript only in private modules.
+"""
 
 import logging
 import warnings
@@ -41,12 +44,12 @@ def as_program(graph: Graph, path: Path) -> Reopened:
 
 
 def as_traced(graph: Graph, path: Path) -> Reopened:
-    traced = torch.jit.trace(graph.signature.module, graph.signature.inputs[0], check_trace=False, strict=False)
+    traced = torch.jit._trace.trace(graph.signature.module, graph.signature.inputs[0], check_trace=False, strict=False)
     return _saved_script(traced, graph, path)
 
 
 def as_scripted(graph: Graph, path: Path) -> Reopened:
-    return graph.signature.flat(_saved_script(torch.jit.script(graph.signature.model), graph, path))
+    return graph.signature.flat(_saved_script(torch.jit._script.script(graph.signature.model), graph, path))
 
 
 def as_onnx(graph: Graph, path: Path) -> Reopened:
@@ -131,8 +134,8 @@ def write_checked(exporter: Callable[[Graph, Path], Reopened], graph: Graph, pat
 
 
 def _saved_script(module: Any, graph: Graph, path: Path) -> Reopened:
-    torch.jit.save(module, path, {NOTES: graph.notes})
-    reopened: Reopened = torch.jit.load(path)
+    torch.jit._serialization.save(module, path, {NOTES: graph.notes})
+    reopened: Reopened = torch.jit._serialization.load(path)
     return reopened
 
 

@@ -21,6 +21,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from lockstep.datasets.errors import Refused, suggest
+from lockstep.trainers import declarations
 
 REQUIRED = inspect.Parameter.empty
 
@@ -81,7 +82,7 @@ def own_field_names(cls: type) -> list[str]:
     """The fields that the body of a class declares."""
     return [
         name
-        for name, kind in inspect.get_annotations(cls).items()
+        for name, kind in declarations.annotations(cls).items()
         if not name.startswith("_") and "ClassVar" not in str(kind)
     ]
 
@@ -96,7 +97,7 @@ def fields_of(cls: type, base: type) -> dict[str, Field]:
 @lru_cache(maxsize=1024)
 def _kind(owner: type, name: str) -> Any:
     """One annotation alone, since those of other attributes may name what only a type checker imports."""
-    only = type("Only", (), {"__annotations__": {name: inspect.get_annotations(owner)[name]}})
+    only = type("Only", (), {"__annotations__": {name: declarations.annotations(owner)[name]}})
     module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:
         return typing.get_type_hints(only, module_names, dict(vars(owner)), include_extras=True)[name]

@@ -3,12 +3,10 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from lockstep.datasets.errors import Refused
 from lockstep.trainers.storage import Folder
-
-T = TypeVar("T")
 
 _PRODUCT = "lockstep"
 
@@ -27,10 +25,10 @@ class Format:
         """Refuses a folder without the file."""
         try:
             return folder.read(self.name)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise Refused(f"{folder} is not a {self.kind}: it has no {self.name}.") from None
 
-    def parse(self, text: bytes, where: str, make: Callable[[dict[str, Any], int], T]) -> T:
+    def parse[T](self, text: bytes, where: str, make: Callable[[dict[str, Any], int], T]) -> T:
         """`make` is given the other entries, and the number of their format."""
         damaged = Refused(f"{where} is not a {self.kind}: its {self.name} is damaged, or another program's.")
         try:
@@ -38,7 +36,7 @@ class Format:
             product, version = stored.pop("product"), stored.pop("format")
             if product == _PRODUCT and version in range(1, self.latest + 1):
                 return make(stored, version)
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except ValueError, KeyError, TypeError, AttributeError:
             raise damaged from None
         if product != _PRODUCT:
             raise damaged

@@ -3,11 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 import torch
-
-Result = TypeVar("Result")
 
 
 class Graph:
@@ -16,7 +13,7 @@ class Graph:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream, self._graph = device, torch.cuda.Stream(device), torch.cuda.CUDAGraph()
 
-    def warm_up(self, work: Callable[[], Result]) -> tuple[Result, bool]:
+    def warm_up[Result](self, work: Callable[[], Result]) -> tuple[Result, bool]:
         """Run it where it will be captured, so that libraries set themselves up. Says whether the host waited."""
         mode = torch.cuda.get_sync_debug_mode()
         with self._aside(), warnings.catch_warnings(record=True, action="always") as caught:
@@ -27,7 +24,7 @@ class Graph:
                 torch.cuda.set_sync_debug_mode(mode)
         return result, any("called a synchronizing" in str(warning.message) for warning in caught or ())
 
-    def capture(self, work: Callable[[], Result]) -> Result:
+    def capture[Result](self, work: Callable[[], Result]) -> Result:
         generator = torch.cuda.default_generators[self._device.index]
         state, pool = generator.clone_state(), torch.cuda.graph_pool_handle()
         try:

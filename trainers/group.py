@@ -1,6 +1,6 @@
 """The workers of a run as one of them sees them, and all that passes between them."""
 
-import os
+import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -37,7 +37,7 @@ class Group:
         self.seconds = 0.0
         """That the host has spent on sums so far, waiting for the other ranks included."""
         self._names: list[str] = []
-        shared = self.size > 1 and not address and hasattr(os, "memfd_create")
+        shared = self.size > 1 and not address and sys.platform == "linux"
         self._memory = SharedMemory(self.rank, self.size, self.gather) if shared else None
         in_ring = self.size > 1 and device.type == "cpu"
         self._ring = ring.Ring(self.rank, self.size, address, self.gather) if address and in_ring else None
@@ -47,7 +47,7 @@ class Group:
         """Collective calls entered so far. When ranks wait for one that hangs, it has the fewest."""
         return self.meetings + sum(first.meetings for first in list(self._firsts.values()) if first.size == self.size)
 
-    def first(self, count: int) -> "Group":
+    def first(self, count: int) -> Group:
         """The first ranks, with a channel apart from that of the gradients. All must ask; the rest get one alone."""
         if count not in self._firsts:
             self.meetings += 1

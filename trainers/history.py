@@ -43,7 +43,7 @@ def read(run: Folder, table: str = HISTORY) -> pa.Table:
 
 
 def as_rows(table: pa.Table) -> list[Row]:
-    return list(map(Row, *(column.to_pylist() for column in table.columns)))
+    return list(map(Row, *(column.to_pylist() for column in table.columns), strict=True))
 
 
 def last_values(run: Folder, splits: Collection[str]) -> dict[str, list[Row]]:

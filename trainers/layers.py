@@ -1,17 +1,13 @@
 """Frozen parts of a model, and the layers that cannot be trained alike on any number of workers."""
 
-from typing import TypeVar
-
 from torch import nn
 
 from lockstep.datasets.errors import Refused
 
-Part = TypeVar("Part", bound=nn.Module)
-
 _FROZEN = "_lockstep_frozen"
 
 
-def freeze(part: Part) -> Part:
+def freeze[Part: nn.Module](part: Part) -> Part:
     """Hold a part of a model still: its weights and batch-norm statistics stay, and it uses no dropout."""
     vars(part)[_FROZEN] = True
     return part.requires_grad_(False).eval()

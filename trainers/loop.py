@@ -44,7 +44,7 @@ class Rollback:
 class Loop:
     """One rank's part in a run. `run` takes its steps; a pack of trials calls the other methods in the same way."""
 
-    def __init__(self, task: "Training", rank: Rank, feeds: Mapping[str, Feed]) -> None:
+    def __init__(self, task: Training, rank: Rank, feeds: Mapping[str, Feed]) -> None:
         trainer, group, options = rank.trainer, rank.group, task.options
         self._task, self._trainer, self._group, self._link, self._feed = task, trainer, group, rank.link, feeds["train"]
         self._order, self._total = trainer.progress.order, trainer.progress.total_steps
@@ -284,7 +284,7 @@ class Loop:
     def _checkpoint_path(self) -> str:
         return f"{self._task.dir}/{name_at(self.standing.step)}"
 
-    def _restore(self, resume: "Resume") -> Standing:
+    def _restore(self, resume: Resume) -> Standing:
         state, standing = self.learner.unpack(resume.files), copy.deepcopy(resume.standing)
         resume.files.clear()  # They would otherwise stay in memory for the whole run.
         if resume.is_fork:

@@ -24,13 +24,13 @@ _TERM = "\0"
 
 
 class _Addable:
-    def __add__(self, other: Any) -> "Terms":
+    def __add__(self, other: Any) -> Terms:
         return Terms((*terms_of(self), *terms_of(other)))
 
     def __radd__(self, other: Any) -> Any:
         return self if type(other) is int and not other else Terms((*terms_of(other), *terms_of(self)))
 
-    def __sub__(self, other: Any) -> "Terms":
+    def __sub__(self, other: Any) -> Terms:
         return self + other * -1
 
     def __rsub__(self, other: Any) -> Any:
@@ -59,7 +59,7 @@ class Terms(_Addable):
 
     terms: tuple[Any, ...]
 
-    def __mul__(self, weight: Any) -> "Terms":
+    def __mul__(self, weight: Any) -> Terms:
         return Terms(tuple(term * weight for term in self.terms))
 
 
@@ -79,13 +79,13 @@ class Mean(_Addable):
     weight: float = 1.0
     """Of the total. It is kept apart, since each operation in a graph costs a small model a hundredth of its step."""
 
-    def __mul__(self, weight: Any) -> "Mean":
+    def __mul__(self, weight: Any) -> Mean:
         if isinstance(weight, Tensor):
             return Mean(self.total * weight, self.count, self.weight)
         return Mean(self.total, self.count, self.weight * weight)
 
     @classmethod
-    def of(cls, values: Tensor, mask: Tensor | None = None) -> "Mean":
+    def of(cls, values: Tensor, mask: Tensor | None = None) -> Mean:
         """The mean of the values where `mask` is not zero. A mask of fewer dimensions covers the first ones."""
         if mask is None:
             return cls(values, values.numel())

@@ -29,7 +29,7 @@ def load_model(path: str | os.PathLike[str]) -> nn.Module:
         if ".data/extern_modules" in names:
             return _packaged(data, names, str(file))
         if "constants.pkl" in names:
-            return _scripted(torch.jit.load(data, "cpu"), str(file))
+            return _scripted(torch.jit._serialization.load(data, "cpu"), str(file))  # Not public in torch 2.16.
         if "archive_format" in names:
             return with_modes(torch.export.load(data).module())
     raise Refused(f"{file} is not a TorchScript, torch.export or torch.package file. For plain weights, use init_from.")

@@ -1,7 +1,6 @@
 """What a Trainer builds on a worker: the model, its other modules, and whatever else has state."""
 
 import copy
-import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -16,7 +15,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.feed import MicroBatch
 from lockstep.datasets.rows import copied
 from lockstep.datasets.seeds import derive
-from lockstep.trainers import broadcasts, gathering, layers, misfits, precision
+from lockstep.trainers import broadcasts, declarations, gathering, layers, misfits, precision
 from lockstep.trainers.attributes import is_users_object, placed_like, stateful
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.buffers import Buffers
@@ -65,7 +64,7 @@ class Network:
         self._take_stock(on_built.get())
 
     @classmethod
-    def trained(cls, trainer: Trainer, group: Group, state: Mapping[str, Any], shard: bool = False) -> "Network":
+    def trained(cls, trainer: Trainer, group: Group, state: Mapping[str, Any], shard: bool = False) -> Network:
         """With a checkpoint's weights, to evaluate or predict. Optimizers take seconds to import, so few are built."""
         network = cls(trainer, group, shard)
         if (
@@ -134,7 +133,7 @@ class Network:
                 print(doubt, flush=True)
         return outputs
 
-    def evenly(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
+    def evenly(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch]:
         """These. A sharded model needs as many passes on each rank, so there may be more, whose `rows` are 0."""
         yield from self.shards.evenly(micro_batches) if self.shards else micro_batches
 
@@ -201,7 +200,7 @@ class Network:
 
     @property
     def _has_phases(self) -> bool:
-        return len(inspect.signature(self.trainer.step).parameters) > 2
+        return len(declarations.signature(self.trainer.step).parameters) > 2
 
     def _shard(self) -> None:
         if self._awaits_sharding:

@@ -1,6 +1,5 @@
 """Advances a schedule, and remembers enough of its past to lay another schedule over it."""
 
-import inspect
 import math
 import struct
 import zlib
@@ -11,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lockstep.datasets.errors import Refused
+from lockstep.trainers import declarations
 from lockstep.trainers.ranking import Metrics, Monitor
 from lockstep.trainers.schedules import Following, Schedule
 from lockstep.trainers.trainer import Trainer
@@ -25,7 +25,7 @@ class Pacer:
 
     def __init__(self, trainer: Trainer, optimizer: Optimizer, phase: str | None) -> None:
         self._optimizer = optimizer
-        takes_phase = phase is not None and len(inspect.signature(trainer.build_schedule).parameters) > 1
+        takes_phase = phase is not None and len(declarations.signature(trainer.build_schedule).parameters) > 1
         schedule = trainer.build_schedule(optimizer, *[phase] * takes_phase)
         if isinstance(schedule, Schedule):
             schedule = Following(schedule, optimizer, trainer.progress.order, trainer.progress.total_steps)

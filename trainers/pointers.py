@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 class Pointer(str):
     """Its text is the path or URI without credentials, so it can be shown and recorded."""
 
-    folder: "Folder"
+    folder: Folder
 
     @classmethod
-    def to(cls, given: Any) -> "Pointer":
+    def to(cls, given: Any) -> Pointer:
         from lockstep.trainers.storage import Folder
 
         if isinstance(given, Pointer):

@@ -114,7 +114,7 @@ def check_monitor(trainer: Trainer, splits: list[str]) -> None:
         )
 
 
-def batches(trainer: Trainer, first: int = 0) -> Generator[Any, None, None]:
+def batches(trainer: Trainer, first: int = 0) -> Generator[Any]:
     """The global batch of each step of a run from `first` on, on the CPU."""
     return _batches(trainer, first, None)
 
@@ -125,7 +125,7 @@ def batch(trainer: Trainer, step: int) -> Any:
     return only
 
 
-def _batches(trainer: Trainer, first: int, end: int | None) -> Generator[Any, None, None]:
+def _batches(trainer: Trainer, first: int, end: int | None) -> Generator[Any]:
     if first < 0:
         raise Refused(f"step={first} is not valid: steps count from 0.")
     trainer, splits, _ = prepare(trainer, needs=())

@@ -97,7 +97,8 @@ def _definitions(value: Any) -> dict[str, Any]:
         owners: list[Any] = [cls for cls in reversed(value.__mro__) if _is_users(cls.__module__)]
     else:
         owners = [value] if file_of(value) and _is_users(value.__name__) else []
-    return {name: part for owner in owners for name, part in vars(owner).items() if name[:2] != "__" or callable(part)}
+    named = {name: part for owner in owners for name, part in vars(owner).items() if not name.startswith("__annotat")}
+    return {name: part for name, part in named.items() if name[:2] != "__" or callable(part)}
 
 
 def _names(code: types.CodeType) -> list[str]:

@@ -23,7 +23,7 @@ class Monitor:
     sign: int
 
     @classmethod
-    def parse(cls, text: str) -> "Monitor":
+    def parse(cls, text: str) -> Monitor:
         match = re.fullmatch(r"(?:([^/]+)/)?(.+):(min|max)", text)
         if not match:
             raise ValueError("write the metric and its direction, like 'loss:min' or 'test/accuracy:max'")

@@ -3,17 +3,15 @@
 import random
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-Part = TypeVar("Part", bound=nn.Module)
 
-
-def recompute(part: Part) -> Part:
+def recompute[Part: nn.Module](part: Part) -> Part:
     """Keep only the inputs of a part of a model, and run it again in the backward pass.
 
     For a ModuleList, a ModuleDict or a Sequential, that goes for each of its entries.

@@ -29,11 +29,11 @@ class Record:
     origin: dict[str, Any] | None = None
 
     @classmethod
-    def read(cls, run: Folder) -> "Record":
+    def read(cls, run: Folder) -> Record:
         return cls.parse(_FORMAT.read(run), str(run))
 
     @classmethod
-    def parse(cls, text: bytes, run: str) -> "Record":
+    def parse(cls, text: bytes, run: str) -> Record:
         return _FORMAT.parse(text, run, lambda own, version: cls(**(_from_format_1(own) if version == 1 else own)))
 
     def text(self) -> bytes:

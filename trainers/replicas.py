@@ -167,7 +167,7 @@ class Replicas(Alone):
 class ShardedReplicas(Alone):
     """Each pass sums its gradients, and leaves a rank only those of its own rows."""
 
-    def __init__(self, parameters: list[nn.Parameter], group: Group, shards: "Shards") -> None:
+    def __init__(self, parameters: list[nn.Parameter], group: Group, shards: Shards) -> None:
         super().__init__(None)
         self._parameters, self._group, self._shards = parameters, group, shards
 

@@ -41,7 +41,7 @@ class Schedule:
     scales: Sequence[float] | Mapping[str, float] | None = None
     plateau: _Plateau | None = None
 
-    def then(self, other: "Schedule") -> "Schedule":
+    def then(self, other: Schedule) -> Schedule:
         """This schedule, and the other after it."""
         if not isinstance(other, Schedule):
             raise Refused(f".then takes one of ls.schedules, like cosine(), and got a {type(other).__name__}.")
@@ -50,7 +50,7 @@ class Schedule:
             raise Refused("Only one part of a schedule can take the rest of the run. Give the others a length.")
         return Schedule(parts, other.scales or self.scales, other.plateau or self.plateau)
 
-    def scaled(self, scales: Sequence[float] | Mapping[str, float]) -> "Schedule":
+    def scaled(self, scales: Sequence[float] | Mapping[str, float]) -> Schedule:
         """With a scale for each parameter group: a list in their order, or a dict by their "name"."""
         return replace(self, scales=scales)
 

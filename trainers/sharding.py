@@ -122,7 +122,7 @@ class Shards:
         self._meet(_CONSTANT if trains and result.grad_fn is None else _END)
         return result
 
-    def evenly(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch, None, None]:
+    def evenly(self, micro_batches: Iterable[MicroBatch]) -> Generator[MicroBatch]:
         """These, then fillers with `rows=0` for as long as another rank has more. It ends on all if one closes it."""
         own, spare = iter(micro_batches), None
         while True:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from lockstep.datasets import memory_files
+
 _SLOT_BYTES = 2 << 20
 # Waking from a blocking call costs more than a small step, so a rank polls this long before it blocks.
 POLL_SECONDS = 0.002
@@ -29,7 +31,7 @@ class SharedMemory:
         self._rank, self._size = rank, size
         self._peers = _connect(rank, size, gather)
         if rank == 0:
-            descriptor = os.memfd_create("lockstep")
+            descriptor = memory_files.create("lockstep")
             os.ftruncate(descriptor, 2 * size * _SLOT_BYTES)
             for peer in self._peers.values():
                 socket.send_fds(peer, [b"m"], [descriptor])

@@ -35,7 +35,7 @@ def starting(
     *,
     quiet: bool,
     contested: bool = True,
-) -> Iterator["Start"]:
+) -> Iterator[Start]:
     """Holds the lock of the directory. The Trainer must be prepared, and gets its `micro_batch`."""
     continuation.choose_micro_batch(trainer.batch_size, trainer.micro_batch, None, options.worker_range[1])
     origin = Origin(trainer, options)

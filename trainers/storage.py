@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
@@ -14,8 +14,6 @@ from pyarrow import fs
 from lockstep.datasets.errors import RunFailed
 from lockstep.datasets.locations import is_local, locate
 from lockstep.datasets.retries import patiently
-
-T = TypeVar("T")
 
 PARTIAL = ".partial"
 
@@ -33,11 +31,11 @@ class Folder:
     scheme: str = ""
 
     @classmethod
-    def at(cls, location: str | os.PathLike[str]) -> "Folder":
+    def at(cls, location: str | os.PathLike[str]) -> Folder:
         filesystem, path = locate(location)
         return cls(filesystem, path, "" if is_local(filesystem) else str(location).partition("://")[0] + "://")
 
-    def __truediv__(self, name: str) -> "Folder":
+    def __truediv__(self, name: str) -> Folder:
         return Folder(self.filesystem, f"{self.path}/{name}", self.scheme)
 
     def __str__(self) -> str:
@@ -45,7 +43,7 @@ class Folder:
         return self.scheme + self.path
 
     @property
-    def parent(self) -> "Folder":
+    def parent(self) -> Folder:
         return Folder(self.filesystem, self.path.rpartition("/")[0], self.scheme)
 
     @property
@@ -137,7 +135,7 @@ class Folder:
         with writing(str(self)), suppress(FileNotFoundError):
             self._do(lambda: self.filesystem.delete_dir(self.path))
 
-    def move_to(self, other: "Folder") -> None:
+    def move_to(self, other: Folder) -> None:
         """Move the files one by one, as an object store must."""
         for name in self.entries():
             other.take(name, f"{self.path}/{name}")
@@ -147,7 +145,7 @@ class Folder:
         with suppress(FileNotFoundError):
             self._do(lambda: self.filesystem.delete_file(path))
 
-    def _do(self, operation: Callable[[], T]) -> T:
+    def _do[T](self, operation: Callable[[], T]) -> T:
         return operation() if self.local else patiently(operation)
 
 

@@ -135,7 +135,7 @@ class Trained:
         trainer, saved = self.trainer, self.state.pop("attributes", {})
         try:
             self._built = trainer.build_data()
-        except (Refused, OSError):
+        except Refused, OSError:
             if is_needed or not self.record or not {*self.record.inputs.get("attributes", [""])} <= saved.keys():
                 raise
             self._built = {}

@@ -12,7 +12,7 @@ from pydantic import Field as Limits
 from lockstep.datasets import ahead
 from lockstep.datasets.errors import Refused
 from lockstep.datasets.order import Order
-from lockstep.trainers import construction
+from lockstep.trainers import construction, declarations
 from lockstep.trainers.durations import Duration, Point, Work
 from lockstep.trainers.fields import Field, fields_of, own_field_names, resolve
 from lockstep.trainers.options import OPTIONS
@@ -125,7 +125,7 @@ class Trainer:
         return self._progress
 
     @staticmethod
-    def of(model: "torch.nn.Module", step: Callable[[Any, Any], Any], **given: Any) -> "Trainer":
+    def of(model: torch.nn.Module, step: Callable[[Any, Any], Any], **given: Any) -> Trainer:
         """A Trainer from a script's own model, a function `step(model, batch)`, and data sets or DataLoaders.
 
         Takes `train`, `val`, `test`, `optimizer`, `schedule`, `hooks`, `predict_step` and any field.
@@ -148,11 +148,11 @@ class Trainer:
 
         return read(path)
 
-    def build_model(self) -> "torch.nn.Module":
+    def build_model(self) -> torch.nn.Module:
         """The model. Runs on every worker, with the random generators set to `seed`."""
         raise NotImplementedError
 
-    def build_optimizer(self, model: Any) -> "torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer]":
+    def build_optimizer(self, model: Any) -> torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer]:
         """The optimizer; AdamW at `self.lr` unless overridden. With a dict of them, `step` runs once for each key."""
         import torch
 
@@ -162,7 +162,7 @@ class Trainer:
         """One of `ls.schedules` or a torch scheduler, which advances once per update; none unless overridden."""
         return None
 
-    def build_hooks(self) -> "Sequence[Hook]":
+    def build_hooks(self) -> Sequence[Hook]:
         """The hooks that watch the run. Runs on rank 0."""
         return ()
 
@@ -193,7 +193,7 @@ class Trainer:
     def after_update(self, model: Any) -> None:
         """Runs on every worker after each update of the weights, with gradients off."""
 
-    def _arrange(self, split: str, data: "Data") -> "Data":
+    def _arrange(self, split: str, data: Data) -> Data:
         """What a kind of Trainer makes of a data set before it trains or evaluates on it."""
         return data
 
@@ -211,7 +211,7 @@ def trainer_fields(cls: type[Trainer]) -> dict[str, Field]:
     return fields_of(cls, Trainer)
 
 
-def plan(trainer: Trainer, train: "Split") -> tuple[Order, int]:
+def plan(trainer: Trainer, train: Split) -> tuple[Order, int]:
     """The order of the training rows, and the number of steps in `train_for`."""
     order = train.order(trainer.batch_size, trainer.seed)
     return order, Duration.parse(trainer.train_for).steps(order)
@@ -243,7 +243,7 @@ def _check_names(cls: type[Trainer]) -> None:
                 raise Refused(f"{where} is named like an option. Rename it, or pass it to ls.fit or ls.main.")
             if name in methods:
                 raise Refused(f"{where} is named like a method of the Trainer. Rename it.")
-            if name not in fields and name not in inspect.get_annotations(owner):
+            if name not in fields and name not in declarations.annotations(owner):
                 for near in difflib.get_close_matches(name, fields, n=1, cutoff=0.85):
                     raise Refused(f"{where} is not a field. Did you mean {near!r}? If not, give it a type annotation.")
 

@@ -26,8 +26,8 @@ _IMPLEMENTATION = ("fused", "foreach", "capturable")
 
 
 def build_updaters(
-    trainer: Trainer, model: torch.nn.Module, device: torch.device, shards: "Shards | None"
-) -> list["Updater"]:
+    trainer: Trainer, model: torch.nn.Module, device: torch.device, shards: Shards | None
+) -> list[Updater]:
     """One for each phase of a step."""
     built = trainer.build_optimizer(model)
     phases: Mapping[Any, Any] = built if isinstance(built, Mapping) and built else {None: built}
@@ -44,7 +44,7 @@ class Updater:
     """An optimizer and its schedule."""
 
     def __init__(
-        self, trainer: Trainer, optimizer: Optimizer, phase: str | None, device: torch.device, shards: "Shards | None"
+        self, trainer: Trainer, optimizer: Optimizer, phase: str | None, device: torch.device, shards: Shards | None
     ) -> None:
         self.optimizer, self.phase, self._shards = optimizer, phase, shards
         self.prefix = "" if phase is None else f"{phase}_"

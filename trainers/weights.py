@@ -47,7 +47,7 @@ class WeightsFile:
             if self.path.lower().endswith(".safetensors"):
                 return safetensors.torch.load(self._data)
             stored = torch.load(io.BytesIO(self._data), "cpu", weights_only=True)
-        except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
+        except safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError:
             raise Refused(
                 f"{self.path} is not a plain file of weights: it is damaged, or holds objects whose loading would run "
                 "code. Save model.state_dict() with safetensors or torch.save. ls.load_model opens whole models."

@@ -158,7 +158,7 @@ class Dispatcher:
             try:
                 while seat.assigned and seat.lane.connection in heard and seat.lane.connection.poll():
                     self._hear(seat, seat.lane.connection.recv())
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 self._lose(seat, f"its process {seat.lane.renew()}. It crashed, or ran out of memory.")
             if seat.assigned and not seat.asking and (silent := seat.lane.seconds_silent()) > self._hang_seconds:
                 seat.lane.renew()

@@ -185,7 +185,7 @@ class Lane(Writer):
     def _hear(self) -> Any:
         try:
             return self._connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise Aborted from None
 
 

@@ -53,7 +53,7 @@ class Lanes:
         for lane in self._opened:
             lane.join()
 
-    def more(self) -> list["Handle"]:
+    def more(self) -> list[Handle]:
         """At first at least one, and then those that a cluster has gained room for."""
         new: list[Handle]
         if self._groups:

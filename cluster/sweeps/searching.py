@@ -26,7 +26,7 @@ _USUAL_TRIALS = 16
 _FILE = "searcher.pickle"
 
 
-def search_for(space: Space, settings: Settings, monitor: Monitor, seed: int) -> "Search":
+def search_for(space: Space, settings: Settings, monitor: Monitor, seed: int) -> Search:
     given = settings.search
     if not space.axes and (given == "tpe" or not (space.repeats or isinstance(given, Searcher))):
         raise Refused("There is nothing to sweep. Give a field a range or a list, like lr=1e-4..1e-1.")

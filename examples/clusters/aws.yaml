@@ -23,7 +23,7 @@ available_node_types:
     resources: {CPU: 8}
     node_config:
       InstanceType: m6i.2xlarge
-      # With NVIDIA's driver and Python 3.12, such as the Deep Learning Base GPU AMI for Ubuntu 24.04.
+      # An Ubuntu with NVIDIA's driver and Python 3.14.
       ImageId: &image IMAGE_ID
       # A group of your own: SSH from your address, and everything from itself. Ray's would open SSH to the world.
       SecurityGroupIds: &groups [SECURITY_GROUP_ID]
@@ -42,7 +42,7 @@ available_node_types:
       IamInstanceProfile: {Name: INSTANCE_PROFILE}
 
 initialization_commands:
-  - sudo apt-get update && sudo apt-get install -y python3-venv
+  - sudo apt-get update && sudo apt-get install -y python3.14-venv
 
 file_mounts:
   ~/project: .
@@ -52,7 +52,7 @@ setup_commands:
   # A Python that has Lockstep is used as it is. Otherwise requirements.txt is installed, and again when it changes.
   - >-
     cd ~/project && if [ -d ~/.lockstep/venv ] || ! python -Pc "import lockstep.cluster" 2>/dev/null; then
-    python3 -m venv ~/.lockstep/venv && . ~/.lockstep/venv/bin/activate &&
+    python3.14 -m venv ~/.lockstep/venv && . ~/.lockstep/venv/bin/activate &&
     { cmp -s requirements.txt ~/.lockstep/installed.txt ||
     { pip install -r requirements.txt && cp requirements.txt ~/.lockstep/installed.txt; }; }; fi &&
     python -Pm lockstep.cluster.host prepare

@@ -31,7 +31,7 @@ available_node_types:
         - boot: true
           autoDelete: true
           type: PERSISTENT
-          # With NVIDIA's driver and Python 3.12, such as a Deep Learning VM image for Ubuntu 24.04.
+          # An Ubuntu with NVIDIA's driver and Python 3.14.
           initializeParams: {diskSizeGb: 200, sourceImage: IMAGE}
   gpu:
     min_workers: 0
@@ -44,7 +44,7 @@ available_node_types:
       scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
 
 initialization_commands:
-  - sudo apt-get update && sudo apt-get install -y python3-venv
+  - sudo apt-get update && sudo apt-get install -y python3.14-venv
 
 file_mounts:
   ~/project: .
@@ -54,7 +54,7 @@ setup_commands:
   # A Python that has Lockstep is used as it is. Otherwise requirements.txt is installed, and again when it changes.
   - >-
     cd ~/project && if [ -d ~/.lockstep/venv ] || ! python -Pc "import lockstep.cluster" 2>/dev/null; then
-    python3 -m venv ~/.lockstep/venv && . ~/.lockstep/venv/bin/activate &&
+    python3.14 -m venv ~/.lockstep/venv && . ~/.lockstep/venv/bin/activate &&
     { cmp -s requirements.txt ~/.lockstep/installed.txt ||
     { pip install -r requirements.txt && cp requirements.txt ~/.lockstep/installed.txt; }; }; fi &&
     python -Pm lockstep.cluster.host prepare

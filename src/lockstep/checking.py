@@ -98,6 +98,6 @@ def _differing(one: Any, other: Any, where: str) -> list[str]:
         torch.testing.assert_close(one, other, rtol=share, atol=share / 10, equal_nan=True)
     except AssertionError:
         return [where]
-    except (TypeError, ValueError):  # Text and the like.
+    except TypeError, ValueError:  # Text and the like.
         return [where] * (repr(one) != repr(other))
     return []

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lockstep.trainers.trainer import Trainer
 
 
-def main(trainer_class: "type[Trainer]", /, *, stages: Callable[..., Any] | None = None, **defaults: Any) -> None:
+def main(trainer_class: type[Trainer], /, *, stages: Callable[..., Any] | None = None, **defaults: Any) -> None:
     """Do what the command line says. Keywords give this script's own defaults.
 
     With `stages`, training calls `stages(an ls.Stages, **the fields that were given)`.

@@ -1,6 +1,5 @@
 """How the columns of a batch become the arguments of a model, and where they are padding."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.datasets.errors import Refused
-from lockstep.trainers import misfits
+from lockstep.trainers import declarations, misfits
 from lockstep.trainers.kinds import columns
 from lockstep.trainers.kinds.columns import Column
 
@@ -54,7 +53,7 @@ class Inputs:
         try:
             return model(*() if self._by_name else arguments, **keywords)
         except misfits.ERRORS as error:
-            given = ", ".join(map(misfits.outline, self.entries, arguments))
+            given = ", ".join(map(misfits.outline, self.entries, arguments, strict=False))
             misfits.note(error, f"The model was given {given}. If it expects others, change it or the field inputs.")
             raise
 
@@ -93,7 +92,7 @@ def parameters_of(model: Any) -> list[str]:
     """Those of its `forward` that can be given by position or by name."""
     if isinstance(model, torch.jit.ScriptModule):
         return [argument.name for argument in model.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
-    parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
+    parameters = declarations.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 

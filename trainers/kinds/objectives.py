@@ -17,8 +17,8 @@ from lockstep.trainers.pools import Score
 
 
 def objective(
-    column: str | int, target: Target, holds: str, device: torch.device, judge: "type[Objective] | None" = None
-) -> "Objective":
+    column: str | int, target: Target, holds: str, device: torch.device, judge: type[Objective] | None = None
+) -> Objective:
     """For a column that `holds` "float", "int" or "bool". A classifier gives the kind that measures it, as `judge`."""
     default = {Classes: "cross_entropy", Flags: "binary_cross_entropy"}.get(judge)  # type: ignore[arg-type]
     loss = resolved(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lockstep.datasets.batches import IGNORED_LABEL
 from lockstep.datasets.errors import Refused
+from lockstep.trainers import declarations
 from lockstep.trainers.kinds import columns
 from lockstep.trainers.kinds.columns import Column
 from lockstep.trainers.kinds.inputs import Batch, Inputs, parameters_of, within
@@ -167,7 +168,7 @@ class Supervised(Trainer):
         if not targets:
             raise Refused("targets is empty. Name at least one column.")
         # A loss may be written as a method.
-        is_method = inspect.isfunction(self.loss) and [*inspect.signature(self.loss).parameters][:1] == ["self"]
+        is_method = inspect.isfunction(self.loss) and [*declarations.signature(self.loss).parameters][:1] == ["self"]
         loss = MethodType(self.loss, self) if is_method else self.loss
         return {
             c: replace(

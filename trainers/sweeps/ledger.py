@@ -37,7 +37,7 @@ class SweepRecord:
     status: str = "running"
 
     @classmethod
-    def read(cls, sweep: Folder) -> "SweepRecord":
+    def read(cls, sweep: Folder) -> SweepRecord:
         return _FORMAT.parse(_FORMAT.read(sweep), str(sweep), lambda stored, _: cls(**stored))
 
     def write(self, sweep: Folder) -> None:
@@ -101,7 +101,7 @@ def read_trials(sweep: Folder) -> list[Trial]:
     def read(number: int) -> Trial:
         try:
             return Trial(**json.loads(folder.read(f"{number:04d}.json")))
-        except (FileNotFoundError, ValueError, TypeError):
+        except FileNotFoundError, ValueError, TypeError:
             raise Refused(
                 f"{folder}/{number:04d}.json is missing or damaged. Put it back, or use another dir."
             ) from None

@@ -62,7 +62,7 @@ class Sweep:
                 name += "_"
             try:
                 columns[name] = pa.array(values, kind)
-            except (pa.ArrowException, OverflowError):  # A field's values may be of several types.
+            except pa.ArrowException, OverflowError:  # A field's values may be of several types.
                 columns[name] = pa.array(map(json.dumps, values), pa.string())
 
         add("trial", [trial.number for trial in trials], pa.int64())

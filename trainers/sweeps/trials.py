@@ -37,7 +37,7 @@ class Failure:
         return self.cause.startswith("Diverged: ")
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> Failure:
         if isinstance(error, LockstepError):
             return cls("Diverged: " * isinstance(error, Diverged) + _first_line(str(error)), str(error))
         return cls(_first_line(f"{type(error).__name__}: {error}"), tracebacks.describe(error))
@@ -80,7 +80,7 @@ class Trials:
                 return Unpackable(why.reason, why.field)
             return None
 
-    def _alone(self, rank: Rank, turns: "_Turns") -> None:
+    def _alone(self, rank: Rank, turns: _Turns) -> None:
         [member] = self.members
         result: Any
         try:
@@ -238,7 +238,7 @@ class _Together:
         """An error in the work of all may be the pack's doing. If not, it shows again in each trial alone."""
         try:
             yield
-        except (Unpackable, CannotWrite):
+        except Unpackable, CannotWrite:
             raise
         except Exception as error:
             raise self._misread or Unpackable(

@@ -24,12 +24,12 @@ class Curve:
     def __len__(self) -> int:
         return len(self.value)
 
-    def take(self, rows: np.ndarray) -> "Curve":
+    def take(self, rows: np.ndarray) -> Curve:
         """By index or by mask."""
         trend = None if self.trend is None else self.trend[rows]
         return Curve(self.step[rows], self.epoch[rows], self.time[rows], self.value[rows], trend)
 
-    def thinned(self, bins: int = BINS) -> "Curve":
+    def thinned(self, bins: int = BINS) -> Curve:
         """Both ends, and of each bin the lowest value, the highest, and the first that cannot be drawn."""
         if len(self) <= 2 * bins:
             return self
@@ -47,7 +47,7 @@ class Curve:
         counts = np.add.reduceat(drawable(values), starts)
         return replace(self.take(rows), trend=(totals / np.where(counts, counts, np.nan))[rows // width])
 
-    def without_repeats(self) -> "Curve":
+    def without_repeats(self) -> Curve:
         """Where steps were taken again after a restart, only the later values."""
         return self.take(self.step <= np.minimum.accumulate(self.step[::-1])[::-1])
 

@@ -1,7 +1,7 @@
 """The sections that runs and a sweep's trials have alike."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from lockstep.reports.digest import KINDS_OF_WORK, Digest
 from lockstep.reports.page import Block, Cell, Chart, Charts, Folded, Label, Note, Shares, Table, moment
 from lockstep.reports.wording import number
 from lockstep.trainers.ranking import Monitor
-
-T = TypeVar("T")
 
 MOST_METRICS = 30
 """Columns of a table."""
@@ -33,7 +31,7 @@ class Entry(NamedTuple):
         return Label(self.run.name, self.colour)
 
 
-def spread(ranking: Sequence[T], most: int) -> list[T]:
+def spread[T](ranking: Sequence[T], most: int) -> list[T]:
     """At most so many: the first fifth from the top, and the others evenly from there to the end."""
     if len(ranking) <= most:
         return list(ranking)
