@@ -77,14 +77,18 @@ def _adapter_of(kind: Any, _: str) -> TypeAdapter[Any]:
     return TypeAdapter(wrapped, config=ConfigDict(arbitrary_types_allowed=True))
 
 
-@lru_cache(maxsize=1024)
 def own_field_names(cls: type) -> list[str]:
-    """The fields that the body of a class declares."""
+    """The fields that the body of a class declares. Not cached, since a worker first makes a class without one."""
     return [
         name
         for name, kind in declarations.annotations(cls).items()
         if not name.startswith("_") and "ClassVar" not in str(kind)
     ]
+
+
+def field_names(cls: type) -> set[str]:
+    """Unlike their types, these are known on a worker too, which lacks the script's imports."""
+    return {name for owner in cls.__mro__ for name in own_field_names(owner)}
 
 
 def fields_of(cls: type, base: type) -> dict[str, Field]:
