@@ -15,7 +15,7 @@ from toys import Toy, assert_same_run, fit_here
 
 import lockstep as ls
 from lockstep.cluster import sources
-from lockstep.trainers.trainer import trainer_fields
+from lockstep.trainers.fields import field_names
 
 
 class Noting(Toy):
@@ -94,7 +94,7 @@ def test_annotations_may_name_what_only_a_type_checker_imports(warm):
         _last: Unknown  # noqa: F821
 
         def step(self, model: Unknown, batch: dict[str, Unknown]):  # noqa: F821
-            return super().step(model, batch) | {"is_field": "scale" in trainer_fields(type(self))}
+            return super().step(model, batch) | {"is_field": "scale" in field_names(type(self))}
 
     assert warm.fit(Annotated(scale=3)).metrics["is_field"] == 1
 

@@ -19,8 +19,9 @@ from lockstep.trainers import broadcasts, declarations, gathering, layers, misfi
 from lockstep.trainers.attributes import is_users_object, placed_like, stateful
 from lockstep.trainers.averaging import Average
 from lockstep.trainers.buffers import Buffers
+from lockstep.trainers.fields import field_names
 from lockstep.trainers.group import Group
-from lockstep.trainers.trainer import Progress, Trainer, overrides, trainer_fields
+from lockstep.trainers.trainer import Progress, Trainer, overrides
 from lockstep.trainers.updater import Updater, build_updaters
 from lockstep.trainers.weights import load_weights
 
@@ -241,7 +242,7 @@ class Network:
         learns = part is not None and (
             not isinstance(part, nn.Module) or any(p.requires_grad for p in part.parameters())
         )
-        return path.partition("[")[0] in trainer_fields(type(self.trainer)) and not learns
+        return path.partition("[")[0] in field_names(type(self.trainer)) and not learns
 
     def _load_rest(self, state: Mapping[str, Any], with_settings: bool) -> None:
         here, saved_here = (

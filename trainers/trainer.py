@@ -14,7 +14,7 @@ from lockstep.datasets.errors import Refused
 from lockstep.datasets.order import Order
 from lockstep.trainers import construction, declarations
 from lockstep.trainers.durations import Duration, Point, Work
-from lockstep.trainers.fields import Field, fields_of, own_field_names, resolve
+from lockstep.trainers.fields import Field, field_names, fields_of, own_field_names, resolve
 from lockstep.trainers.options import OPTIONS
 from lockstep.trainers.pointers import OptionalPointer
 from lockstep.trainers.ranking import Monitor
@@ -232,7 +232,7 @@ def _check_names(cls: type[Trainer]) -> None:
     for name in own_field_names(Trainer):
         if _is_method(inspect.getattr_static(cls, name)):
             raise Refused(f"The method {cls.__name__}.{name} is named like a field of the Trainer. Rename it.")
-    fields = {name for owner in cls.__mro__ for name in own_field_names(owner)}
+    fields = field_names(cls)
     methods = {name for owner in cls.__mro__ for name, value in vars(owner).items() if _is_method(value)}
     methods = (methods - fields) | {name for name, value in vars(Trainer).items() if _is_method(value)}
     for owner in cls.__mro__:
