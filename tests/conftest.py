@@ -8,16 +8,6 @@ settings.register_profile("quick", derandomize=True, max_examples=150, deadline=
 settings.load_profile("quick")
 
 
-WAITING = ("test_autoscaling", "test_crashes", "test_hosts", "test_main_job")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """The tests that mostly wait for other processes run one at a time, beside the rest."""
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("waiting" if item.path.stem in WAITING else "working"))
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -269,8 +269,8 @@ def test_heavy_functions_move_to_other_processes_with_the_same_result():
 
     expected = fit_here(trainer(0, Everything))
     with pytest.raises(KeyboardInterrupt):
-        fit_here(trainer(0.01, stopping_at(Everything, 6)), dir="r")
-    assert_same_run(fit_here(trainer(0.01, Everything), dir="r"), expected)
+        fit_here(trainer(0.03, stopping_at(Everything, 6)), dir="r")
+    assert_same_run(fit_here(trainer(0.03, Everything), dir="r"), expected)
     processes = [int(path.name.partition("-")[2]) for path in Path().glob("process-*")]
     assert len(processes) > 2 and [pid for pid in processes if Path(f"/proc/{pid}").exists()] == [os.getpid()]
 

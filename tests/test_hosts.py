@@ -104,6 +104,7 @@ def test_a_node_with_another_torch_is_named_before_training(lab):
     assert "Training on" not in output
 
 
+@pytest.mark.long
 def test_check(lab):
     output = lab.run("lockstep check cluster.yaml")
     assert f"{lab.worker.address}: 1 on CPU; sends checkpoints to this machine" in output
@@ -130,6 +131,7 @@ def test_each_kind_of_storage_and_data_that_only_the_head_has(lab):
     assert not any(one["left"] for one in found.values())
 
 
+@pytest.mark.long
 def test_a_job_through_the_jobs_api(lab, undisturbed):
     lab.pace(0)
     lab.on_head("ray job submit --working-dir . -- python job.py workers=2 dir=runs/api")
@@ -144,6 +146,7 @@ def test_kills_at_random_moments(lab, undisturbed):
     assert run.history["step"] == undisturbed.history["step"] and not list(folder.glob("incoming/*"))
 
 
+@pytest.mark.long
 def test_a_sweep_loses_a_host_and_takes_it_back(lab, undisturbed):
     lab.pace(0.5)
     job = lab.submit("job.py", "sweep lr=0.01,0.001,0.002,0.003,0.004 stopping=none parallel=3 keep=3 dir=runs/sweep")
@@ -161,6 +164,7 @@ def test_a_sweep_loses_a_host_and_takes_it_back(lab, undisturbed):
     assert_same_run(sweep.runs[0], undisturbed, 1e-9)
 
 
+@pytest.mark.long
 def test_an_elastic_run_shrinks_when_a_host_is_cut_off_or_preempted_and_grows_when_it_is_back(lab, undisturbed):
     job = crawling(lab, "workers=1..4 dir=/run/shared/elastic max_failures=1", 4)
     lab.worker.cut_off()
@@ -179,6 +183,7 @@ def test_an_elastic_run_shrinks_when_a_host_is_cut_off_or_preempted_and_grows_wh
     assert_same_run(ls.Run(lab.shared / "elastic"), undisturbed, 1e-9)
 
 
+@pytest.mark.long
 def test_a_run_outlives_its_connection_a_restart_of_ray_and_the_head(lab, undisturbed):
     lab.pace(0.5)
     arguments = "workers=2 dir=runs/tough"

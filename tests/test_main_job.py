@@ -79,6 +79,7 @@ def test_a_terminal_gets_one_live_line():
     assert "\x1b[2K" in text and "[bold]r/checkpoints" in text
 
 
+@pytest.mark.long
 def test_a_trainer_in_a_module_beside_the_script_on_a_cluster_from_ray_start(tmp_path):
     """Stock Ray, with the head started elsewhere than the script, so workers begin in another folder."""
     write(
@@ -165,7 +166,7 @@ print("edition", cluster.fit(Line(train_for="EDITIONep"), dir="r").metrics["edit
     assert "source code has changed since the last start: Line.step" in second
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_installed_outside_the_checkout_beside_hugging_face_datasets(way, tmp_path):
     pytest.importorskip("datasets.arrow_dataset")
 

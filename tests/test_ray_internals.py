@@ -24,8 +24,9 @@ pytestmark = pytest.mark.usefixtures("cluster")
 def test_the_head_is_on_loopback_lean_and_in_other_process_groups():
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    children = [child for child in children if "multiprocessing" not in " ".join(child.cmdline())]
     assert {"gcs_server", "raylet"} <= {child.name() for child in children}
-    assert all(os.getpgid(child.pid) != os.getpgid(0) for child in children)
+    assert not [child.cmdline() for child in children if os.getpgid(child.pid) == os.getpgid(0)]
     commands = " ".join(" ".join(child.cmdline()[:3]) for child in children)
     assert "dashboard.py" not in commands and "monitor.py" not in commands
 

@@ -181,6 +181,7 @@ def test_a_checkpoint_on_s3_is_forked_evaluated_predicted_and_exported_there(uri
     assert "hidden" not in "".join(written) + run.folder.read("result.json").decode()
 
 
+@pytest.mark.long
 def test_a_sweep_on_s3_is_continued_and_reopened(uri, capsys):
     space, options = {"lr": "1e-4..0.1"}, {"search": "tpe", "parallel": 1}
     sweep(Four(), space, 2, dir=uri("s"), **options)

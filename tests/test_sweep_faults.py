@@ -141,7 +141,9 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("options", [{}, {"pack": 3}, {"stopping": "pbt"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, *(pytest.param(o, marks=pytest.mark.long) for o in ({"pack": 3}, {"stopping": "pbt"}))], ids=str
+)
 def test_the_same_command_continues_after_ctrl_c_and_sigkill(options):
     space = {"lr": "1e-4..0.3"}
     expected = sweep(Four(dropout=0.1, train_for="9ep"), space, 8, **options)

@@ -106,7 +106,9 @@ def test_a_warm_worker_keeps_no_earlier_trials_weights():
 
 def test_groups_that_leave_their_cpus_to_a_pipeline_make_no_room_for_more(monkeypatch):
     monkeypatch.setattr("lockstep.cluster.groups._LOOK_SECONDS", 0)
-    monkeypatch.setattr("lockstep.cluster.supervisor.Workers", lambda *_: Mock(are_up=True))  # They take no CPU.
+    monkeypatch.setattr(
+        "lockstep.cluster.supervisor.Workers", lambda *_: Mock(are_up=True, nodes=[])
+    )  # They take no CPU.
     assert_all_free()
     with Launcher(Options(workers=2, device="cpu")) as launcher:
         groups = launcher.groups(8, Folder.at("logs"))

@@ -70,7 +70,7 @@ def _code_checksums(cls: type[Trainer]) -> dict[str, str]:
             sources[name] = Path(module.__file__ or "").read_bytes()
     if not hasattr(sys.modules.get(cls.__module__), "__file__"):
         for name, method in inspect.getmembers(cls, inspect.isfunction):
-            if method.__module__ == cls.__module__:
+            if method.__module__ == cls.__module__ and not name.startswith("__annotate"):
                 with suppress(OSError):
                     sources[f"{cls.__name__}.{name}"] = inspect.getsource(method).encode()
     return {name: f"{zlib.crc32(source):08x}" for name, source in sorted(sources.items())}
