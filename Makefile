@@ -19,7 +19,7 @@ lint: $(VENV)/dev.installed
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-benchmark-gpu: $(VENV)/benchmark.installed
+benchmark-gpu: $(VENV)/gpu-benchmark.installed
 	$(BIN)/python benchmarks/compare.py --device cuda --models mlp resnet gpt2 $(ARGS)
 	$(BIN)/python benchmarks/compare_sweeps.py --jobs card $(ARGS)
 
